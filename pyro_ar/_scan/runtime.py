@@ -1,0 +1,33 @@
+"""What is watching or sharing this process, as far as an opaque kernel must care."""
+
+import os
+
+import torch
+from torch import Tensor
+
+_PID = os.getpid()
+
+
+def was_forked() -> bool:
+    """Whether this is a forked child, where the parent's OpenMP threads hang or abort."""
+    return os.getpid() != _PID
+
+
+def is_transformed() -> bool:
+    """Whether something is recording or rewriting torch operations, and would miss a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is just numbers in this processor's memory."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and torch._C._has_storage(tensor)
+    )
