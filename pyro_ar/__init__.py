@@ -1,10 +1,54 @@
 """Autoregressive density models for Pyro: FVSBN, NADE, RNADE and Bayesian networks."""
 
+from typing import TYPE_CHECKING, Any
+
+from ._inference.marginal import NanMasked
+from ._inference.posterior import Posterior, posterior
 from ._models.ensemble import Ensemble, EnsembleModule
 from ._models.fvsbn import FVSBN, FVSBNModule
 from ._models.module import register
 from ._models.nade import NADE, NADEModule
+from ._models.network import BayesianNetwork
+from ._models.network_module import BayesianNetworkModule
 from ._models.rnade import RNADE, RNADEModule
+from ._storage import load, save
 from ._training.descent import FitResult
 from ._training.fit import fit
 from ._variables import Binary, Integer, Nominal, Real
+
+if TYPE_CHECKING:
+    from ._tables.density import TableDensity as TableDensity
+
+# TableDensity is public too, but is left out so that `import *` works without the tables extra.
+__all__ = [
+    "FVSBN",
+    "NADE",
+    "RNADE",
+    "BayesianNetwork",
+    "BayesianNetworkModule",
+    "Binary",
+    "Ensemble",
+    "EnsembleModule",
+    "FVSBNModule",
+    "FitResult",
+    "Integer",
+    "NADEModule",
+    "NanMasked",
+    "Nominal",
+    "Posterior",
+    "RNADEModule",
+    "Real",
+    "fit",
+    "load",
+    "posterior",
+    "register",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "TableDensity":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._tables.density import TableDensity
+
+    return TableDensity

@@ -58,7 +58,9 @@ class Layout:
         if isinstance(order, Layout):
             return order
         if not isinstance(variables, Sequence):
-            variables = [Binary()] * checks.whole("variables, unless a list of types,", variables, 1)
+            variables = [Binary()] * checks.whole(
+                "variables, unless a list of types,", variables, 1
+            )
         check_types(dict(enumerate(variables)))
         return _cached(tuple(variables), _permutation(order, len(variables)))
 
@@ -100,7 +102,19 @@ class Layout:
     def unravel(self, index: Tensor, radix: Tensor) -> Tensor:
         """The ``index``-th (...) of the rows (..., D) whose cells take ``radix`` (..., D) values."""
         stride = radix.flip(-1).cumprod(-1).flip(-1) // radix
-        return index.unsqueeze(-1) // stride % radix + torch.as_tensor(self.first, device=index.device)
+        return index.unsqueeze(-1) // stride % radix + torch.as_tensor(
+            self.first, device=index.device
+        )
+
+    def column(self, key: Any) -> int:
+        """The column that a user means by a node's name or by an index."""
+        if isinstance(key, str):
+            if key not in self.names:
+                raise ValueError(f"unknown node {key!r}; the nodes are {list(self.names)}")
+            return self.names.index(key)
+        if not -len(self) <= checks.whole("column", key) < len(self):
+            raise ValueError(f"there is no column {key} among {len(self)}")
+        return int(key) % len(self)
 
     def label(self, column: int) -> str:
         """How an error names a column."""

@@ -164,6 +164,8 @@ class Nominal(Variable):
         return _pick(outputs, noise[0]).to(outputs.dtype)
 
     def start(self, z: Tensor) -> Tensor:
+        if not len(z):
+            return z.new_zeros(self.categories)
         logits = (z.long().bincount(minlength=self.categories).to(z.dtype) + 0.5).log()
         return logits - logits.mean()
 
@@ -182,6 +184,11 @@ class Mixture(Variable):
     @property
     def outputs(self) -> int:
         return self.logits + 2 * self.components
+
+    @property
+    def locations(self) -> slice:
+        """Which of the outputs are locations."""
+        return slice(self.logits, self.logits + self.components)
 
     def parts(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, locations and positive scales (before any floor), each (K, ...)."""

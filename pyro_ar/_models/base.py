@@ -71,7 +71,9 @@ class RowDistribution(TorchDistribution):
         return value
 
     def _shape(self, value: Tensor) -> torch.Size:
-        return checks.broadcast("the value and the distribution", value.shape[:-1], self.batch_shape)
+        return checks.broadcast(
+            "the value and the distribution", value.shape[:-1], self.batch_shape
+        )
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
@@ -113,7 +115,10 @@ class Density(RowDistribution):
         """The distributions at flat positions ``rows`` of ``batch_shape``, batched like ``rows``."""
 
         def select(tensor: Tensor, event_dim: int) -> Tensor:
-            batch, event = tensor.shape[: tensor.dim() - event_dim], tensor.shape[tensor.dim() - event_dim :]
+            batch, event = (
+                tensor.shape[: tensor.dim() - event_dim],
+                tensor.shape[tensor.dim() - event_dim :],
+            )
             if math.prod(batch) == 1:
                 return tensor.reshape(event) if batch else tensor
             own = torch.arange(math.prod(batch), device=rows.device).reshape(batch)
@@ -175,12 +180,28 @@ class Autoregressive(Density):
         """Fill in the unknown cells that the model itself fixes."""
         return evidence
 
+    @property
+    def _typical(self) -> Tensor:
+        """A row (..., D) of values that are safe to compute with."""
+        return self._like.new_zeros(len(self._layout))
+
+    @property
+    def _working_width(self) -> int:
+        """How many numbers, besides the outputs, a row needs while it is scored."""
+        return 0
+
     @classmethod
     def infer_shapes(cls, **arg_shapes: Any) -> tuple[torch.Size, torch.Size]:
         """The batch and event shapes for arguments of these shapes; ``variables`` goes as (D,)."""
         shapes = {name: torch.Size(s) for name, s in arg_shapes.items() if s is not None}
-        batches = [s[: -cls.arg_constraints[n].event_dim] for n, s in shapes.items() if n in cls.arg_constraints]
-        by_column = [shapes[n][-1:] for n in ("variables", "order", "bias", "loc", "scale") if shapes.get(n)]
+        batches = [
+            s[: -cls.arg_constraints[n].event_dim]
+            for n, s in shapes.items()
+            if n in cls.arg_constraints
+        ]
+        by_column = [
+            shapes[n][-1:] for n in ("variables", "order", "bias", "loc", "scale") if shapes.get(n)
+        ]
         event_shape = by_column[0] if by_column else shapes["input_weight"][-2:-1]
         return checks.broadcast("the parameters", *batches), event_shape
 
@@ -202,7 +223,11 @@ class Autoregressive(Density):
 
     def _refuse_nan(self, **tensors: Tensor | None) -> None:
         for name, tensor in tensors.items() if self._validate_args else ():
-            if tensor is not None and tensor.numel() and not checks.holds(~tensor.detach().amax().isnan()):
+            if (
+                tensor is not None
+                and tensor.numel()
+                and not checks.holds(~tensor.detach().amax().isnan())
+            ):
                 raise ValueError(f"{name} holds NaN")
 
 

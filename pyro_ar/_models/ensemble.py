@@ -31,19 +31,27 @@ class Ensemble(Density):
     """
 
     def __init__(self, members: Iterable[Autoregressive]) -> None:
-        self.members: tuple[Autoregressive, ...] = _agreeing(members, Autoregressive, "distribution")
+        self.members: tuple[Autoregressive, ...] = _agreeing(
+            members, Autoregressive, "distribution"
+        )
         self._like = self.members[0]._like
         batch_shape = checks.broadcast("the members", *(m.batch_shape for m in self.members))
-        super().__init__(self.members[0]._layout, batch_shape, any(m._validate_args for m in self.members))
+        super().__init__(
+            self.members[0]._layout, batch_shape, any(m._validate_args for m in self.members)
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The exact log-density (...) of rows (..., D)."""
         value = self._value(value)
         shape = self._shape(value)
-        return mix(torch.stack([m._log_conditionals(value).sum(-1).expand(shape) for m in self.members]))
+        return mix(
+            torch.stack([m._log_conditionals(value).sum(-1).expand(shape) for m in self.members])
+        )
 
     def _log_conditionals(self, x: Tensor) -> Tensor:
-        terms = torch.stack(torch.broadcast_tensors(*(m._log_conditionals(x) for m in self.members)))
+        terms = torch.stack(
+            torch.broadcast_tensors(*(m._log_conditionals(x) for m in self.members))
+        )
         totals = terms.sum(-1, keepdim=True)
         share = responsibility(totals)
         shares = (share * terms.where(share > 0, 0)).sum(0)
@@ -142,7 +150,9 @@ def _agreeing(members: Iterable[Any], kind: type, noun: str) -> tuple[Any, ...]:
         raise ValueError("members is empty, expected at least one")
     for k, member in enumerate(members):
         if not isinstance(member, kind):
-            raise TypeError(f"member {k} must be a single model's {noun}, found {type(member).__name__}")
+            raise TypeError(
+                f"member {k} must be a single model's {noun}, found {type(member).__name__}"
+            )
         own, first = member._layout, members[0]._layout
         if len(own) != len(first) or member._like.dtype != members[0]._like.dtype:
             raise ValueError(
@@ -150,7 +160,9 @@ def _agreeing(members: Iterable[Any], kind: type, noun: str) -> tuple[Any, ...]:
                 f"but member 0 has {len(first)} of {members[0]._like.dtype}"
             )
         if own.names and first.names and own.names != first.names:
-            raise ValueError(f"member {k} has the nodes {own.names}, but member 0 has {first.names}")
+            raise ValueError(
+                f"member {k} has the nodes {own.names}, but member 0 has {first.names}"
+            )
         for column in range(len(own)) if own.variables != first.variables else ():
             if _support(own.variables[column]) != _support(first.variables[column]):
                 raise ValueError(

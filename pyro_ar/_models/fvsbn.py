@@ -39,7 +39,12 @@ class FVSBN(Autoregressive):
     bias: Tensor
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, *, order: Order = None, validate_args: bool | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        *,
+        order: Order = None,
+        validate_args: bool | None = None,
     ) -> None:
         D = matrix_shape("weight", weight)[0]
         self._like = weight

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,7 +33,9 @@ class DensityModule(nn.Module):
         """The type of each column."""
         return self._layout.variables
 
-    def initialize(self, data: Tensor | np.ndarray, *, context: Tensor | np.ndarray | None = None) -> None:
+    def initialize(
+        self, data: Tensor | np.ndarray, *, context: Tensor | np.ndarray | None = None
+    ) -> None:
         """Set the scales and the starting biases from data, ignoring NaN cells.
 
         ``fit`` does this for an untouched module. Call it yourself before training by SVI or with
@@ -66,12 +68,18 @@ class DensityModule(nn.Module):
         """Valid rows (N, D), which may have NaN cells, and their contexts, ready for the module."""
         x = checks.array(name, data).detach()
         if x.dim() != 2 or x.shape[1] != len(self._layout):
-            raise ValueError(f"{name} must have shape (rows, {len(self._layout)}), found {tuple(x.shape)}")
+            raise ValueError(
+                f"{name} must have shape (rows, {len(self._layout)}), found {tuple(x.shape)}"
+            )
         x = x.to(self._like)
         self._layout.check(name, x, missing=True)
-        c = self._checked_context(None if context is None else checks.array("context", context).detach(), True)
+        c = self._checked_context(
+            None if context is None else checks.array("context", context).detach(), True
+        )
         if c is not None and c.shape[:-1] != x.shape[:-1]:
-            raise ValueError(f"context must have a row for each of the {len(x)} in {name}, found shape {tuple(c.shape)}")
+            raise ValueError(
+                f"context must have a row for each of the {len(x)} in {name}, found shape {tuple(c.shape)}"
+            )
         return x, c if c is None else c.to(x)
 
     def _checked_context(self, context: Tensor | None, validate: bool) -> Tensor | None:
@@ -132,15 +140,21 @@ class AutoregressiveModule(DensityModule):
     def _context(self, context: Tensor | None) -> Tensor | None:
         """A user's context, checked and standardised."""
         context = self._checked_context(context, Density._validate_args)
-        return None if context is None else standardize(context, self.context_loc, self.context_scale)
+        return (
+            None if context is None else standardize(context, self.context_loc, self.context_scale)
+        )
 
     def _initialize(self, x: Tensor, context: Tensor | None, training: int) -> None:
         scales = [
-            _loc_and_scale(self._layout.label(column), x[:, column], variable) if variable.scaled else (0, 1)
+            _loc_and_scale(self._layout.label(column), x[:, column], variable)
+            if variable.scaled
+            else (0, 1)
             for column, variable in enumerate(self._layout)
         ]
         if context is not None:
-            found = [_loc_and_scale(f"column {k} of context", c, Real()) for k, c in enumerate(context.T)]
+            found = [
+                _loc_and_scale(f"column {k} of context", c, Real()) for k, c in enumerate(context.T)
+            ]
             self.context_loc[:], self.context_scale[:] = context.new_tensor(found).T
         self.loc[:], self.scale[:] = x.new_tensor(scales).T
         frozen = [(p, p.clone()) for p in self.parameters() if not p.requires_grad]
@@ -162,13 +176,16 @@ class AutoregressiveModule(DensityModule):
             checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy(), checksum)
         return checksum
 
-    def _reorder(self, order: Tensor) -> None:
-        self._layout = Layout.of(self._layout.variables, order)
+    def _adopt(self, state: Mapping[str, Tensor]) -> None:
+        """Take on the structure that is recorded in a ``state_dict``."""
+        if "order" in state:
+            self._layout = Layout.of(self._layout.variables, state["order"])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "order" in state_dict:
-            self._reorder(state_dict[prefix + "order"])
-        if any(key.startswith(prefix) for key in state_dict):
+        if own := {
+            k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)
+        }:
+            self._adopt(own)
             self._birthmark = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -182,7 +199,9 @@ def _loc_and_scale(label: str, column: Tensor, variable: Variable) -> tuple[floa
         return float(known[0]), 1.0
     loc, scale = float(known.mean()), float(known.std(correction=0))
     spacing = torch.finfo(column.dtype).eps * (abs(loc) if isinstance(variable, Real) else 0)
-    if isinstance(variable, Integer):  # its first component sits on loc: give it any commonplace value
+    if isinstance(
+        variable, Integer
+    ):  # its first component sits on loc: give it any commonplace value
         values, counts = known.unique(return_counts=True)
         loc = float(values[counts.argmax()]) if counts.max() > 0.1 * len(known) else round(loc)
     if scale < 8 * spacing or not math.isfinite(scale):

@@ -84,7 +84,10 @@ class NADE(Autoregressive):
         inputs, H = matrix_shape("input_weight", input_weight)
         layout = Layout.of(inputs if variables is None else variables, order)
         I, O, D = layout.inputs, layout.outputs, len(layout)  # noqa: E741
-        self._like, self.activation = input_weight, checks.choice("activation", activation, ACTIVATIONS)
+        self._like, self.activation = (
+            input_weight,
+            checks.choice("activation", activation, ACTIVATIONS),
+        )
         batch_shape = self._keep(
             input_weight=(input_weight, (I, H)),
             hidden_bias=(hidden_bias, (H,)),
@@ -95,7 +98,9 @@ class NADE(Autoregressive):
             scale=(input_weight.new_ones(D) if scale is None else scale, (D,)),
         )
         super().__init__(layout, batch_shape, validate_args)
-        self._refuse_nan(**self._layer._asdict(), output_bias=output_bias, direct_weight=direct_weight, loc=loc)
+        self._refuse_nan(
+            **self._layer._asdict(), output_bias=output_bias, direct_weight=direct_weight, loc=loc
+        )
         if self._validate_args and scale is not None and not checks.holds(self._units[1] > 0):
             column, found = checks.first_failure(self._units[1] > 0, self._units[1])
             raise ValueError(f"column {column} of scale holds {found}, expected a positive number")
@@ -145,6 +150,15 @@ class NADE(Autoregressive):
         scaled = torch.as_tensor(self._layout.scaled, device=self.loc.device)
         return self.loc.where(scaled, 0), self.scale.where(scaled, 1)
 
+    @property
+    def _typical(self) -> Tensor:
+        return self._units[0]
+
+    @property
+    def _working_width(self) -> int:
+        fused = self._like.is_cpu and self.input_weight.dim() == self.output_weight.dim() == 2
+        return 0 if fused else self.hidden_bias.shape[-1] * math.isqrt(len(self._layout))
+
     def _standardize(self, x: Tensor) -> Tensor:
         return standardize(x, *self._units) if self._layout.any_scaled else x
 
@@ -157,7 +171,9 @@ def direct_terms(layout: Layout, weight: Tensor, z: Tensor) -> Tensor:
 def matrix_shape(name: str, matrix: Tensor) -> tuple[int, int]:
     """The last two sizes of a tensor that must have them."""
     if checks.tensor(name, matrix).dim() < 2 or not matrix.shape[-2]:
-        raise ValueError(f"{name} must be a matrix with at least one row, found shape {tuple(matrix.shape)}")
+        raise ValueError(
+            f"{name} must be a matrix with at least one row, found shape {tuple(matrix.shape)}"
+        )
     return int(matrix.shape[-2]), int(matrix.shape[-1])
 
 
@@ -222,7 +238,12 @@ class NADEModule(AutoregressiveModule):
 
     def _options(self) -> dict[str, Any]:
         units = {"loc": self.loc, "scale": self.scale} if self._layout.any_scaled else {}
-        return {"order": self._layout, "activation": self.activation, "direct_weight": self.direct_weight, **units}
+        return {
+            "order": self._layout,
+            "activation": self.activation,
+            "direct_weight": self.direct_weight,
+            **units,
+        }
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         layout, z = self._layout, standardize(x, self.loc, self.scale)
@@ -233,8 +254,12 @@ class NADEModule(AutoregressiveModule):
             if inputs is None or self.direct_weight is None or variable.discrete:
                 self.output_bias[own] = start.marginal(variable, z[:, column])
                 continue
-            earlier = layout.input_index(layout.order[: layout.rank[column]])[-start.MAX_REGRESSORS :]
-            self.output_bias[own], self.direct_weight[own, earlier] = start.regression(variable, z[:, column], inputs[:, earlier])
+            earlier = layout.input_index(layout.order[: layout.rank[column]])[
+                -start.MAX_REGRESSORS :
+            ]
+            self.output_bias[own], self.direct_weight[own, earlier] = start.regression(
+                variable, z[:, column], inputs[:, earlier]
+            )
 
     def _config(self) -> dict[str, Any]:
         return {

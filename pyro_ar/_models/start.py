@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._variables import Mixture, Real, Variable
+from .._variables import Real, Variable
 
 MAX_REGRESSORS = 512  # least squares costs their cube
 
@@ -39,9 +39,5 @@ def regression(variable: Variable, z: Tensor, inputs: Tensor) -> tuple[Tensor, T
     # Solve again with a ridge in proportion to the noise, so near-exact relations stay exact.
     noise = (target - design @ slope).var().clamp(min=1e-6)
     slope = torch.linalg.solve(gram + width * noise * ridge, pull)
-    weight[_locations(variable)] = slope.to(z.dtype)
+    weight[variable.locations] = slope.to(z.dtype)
     return variable.start((target - (design + mean) @ slope).to(z.dtype)), weight
-
-
-def _locations(variable: Mixture) -> slice:
-    return slice(variable.logits, variable.logits + variable.components)

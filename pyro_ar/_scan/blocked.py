@@ -21,13 +21,17 @@ def scan(layout: Layout, activation: str, z: Tensor, layer: Hidden) -> Tensor:
     """
     size = math.isqrt(len(layout) - 1) + 1
     order = layout.order.tolist()
-    blocks = [[layout.variables[c] for c in order[k : k + size]] for k in range(0, len(order), size)]
+    blocks = [
+        [layout.variables[c] for c in order[k : k + size]] for k in range(0, len(order), size)
+    ]
     inputs, outputs = layout.input_index(layout.order), layout.output_index(layout.order)
     pieces = zip(
         blocks,
         take(z, layout.order).split(size, -1),
         take(layer.input_weight, inputs, -2).split([sum(v.inputs for v in b) for b in blocks], -2),
-        take(layer.output_weight, outputs, -2).split([sum(v.outputs for v in b) for b in blocks], -2),
+        take(layer.output_weight, outputs, -2).split(
+            [sum(v.outputs for v in b) for b in blocks], -2
+        ),
         strict=True,
     )
     recompute = torch.is_grad_enabled() and not (
@@ -80,10 +84,14 @@ def sweep(
         variable = layout.variables[column]
         loc, scale = extra.loc[..., column], extra.scale[..., column]
         if k >= 0:
-            weight = layer.output_weight.narrow(-2, int(layout.output_start[column]), variable.outputs)
+            weight = layer.output_weight.narrow(
+                -2, int(layout.output_start[column]), variable.outputs
+            )
             bias = biases.narrow(-1, int(part.output_start[k]), variable.outputs)
             outputs = bias + linear(ACTIVATIONS[activation](state), weight.mT)
-            drawn = variable.draw(outputs, (extra.uniform[..., k], extra.deviate[..., k]), loc, scale)
+            drawn = variable.draw(
+                outputs, (extra.uniform[..., k], extra.deviate[..., k]), loc, scale
+            )
             cells[column] = drawn.where(cells[column].isnan(), cells[column])
             results.append(outputs.expand(*x.shape[:-1], -1))
         inputs = variable.encode(standardize(cells[column], loc, scale))

@@ -117,7 +117,9 @@ def _rule(variable: Variable) -> tuple[float, ...]:
 def _arguments(
     layout: Layout, activation: str, z: Tensor, layer: Hidden
 ) -> tuple[torch.Size, tuple[Any, ...]]:
-    batch = checks.broadcast("the value and hidden_bias", z.shape[:-1], layer.hidden_bias.shape[:-1])
+    batch = checks.broadcast(
+        "the value and hidden_bias", z.shape[:-1], layer.hidden_bias.shape[:-1]
+    )
     slots, values = layout.sparse(z if z.shape[:-1] == batch else z.expand(*batch, -1))
     data = _rows(slots, batch), _rows(values, batch), *_weights(layout, layer, batch)
     return batch, (layout.order, layout.output_start, *data, activation == "relu")

@@ -145,7 +145,10 @@ def backward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
     row_group, unit_group, unit_groups = task % row_groups, task // row_groups, tasks // row_groups
     dW, dc, dV = dW[row_group], dc[row_group], dV[row_group]
     chunks, dense = -(-W.shape[1] // lanes), dvalues.size > 0
-    units = chunks * unit_group // unit_groups * lanes, chunks * (unit_group + 1) // unit_groups * lanes
+    units = (
+        chunks * unit_group // unit_groups * lanes,
+        chunks * (unit_group + 1) // unit_groups * lanes,
+    )
 
     # An event is an input that changes a row's state. Entry e of the tape is the activation after
     # event e, the first T entries are the starting ones, and position k's events end at stop[k + 1].
@@ -214,7 +217,16 @@ def backward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
 
 @helper
 def unemit(
-    o: int, end: int, rows: int, unit: int, g: Array, tape: Array, latest: Array, V: Array, dV: Array, dh: Array
+    o: int,
+    end: int,
+    rows: int,
+    unit: int,
+    g: Array,
+    tape: Array,
+    latest: Array,
+    V: Array,
+    dV: Array,
+    dh: Array,
 ) -> None:
     """Pass the gradients ``g`` of outputs ``o`` to ``end`` back to ``dV`` and ``dh``."""
     while o + 1 < end:  # in pairs, which halves the reads and writes of the hidden units
@@ -261,13 +273,24 @@ def pick(logits: Array, r: int, start: int, count: int, uniform: float) -> int:
 
 @helper
 def draw(
-    rule: Array, out: Array, n: int, o: int, uniform: float, deviate: float, loc: float, scale: float
+    rule: Array,
+    out: Array,
+    n: int,
+    o: int,
+    uniform: float,
+    deviate: float,
+    loc: float,
+    scale: float,
 ) -> float:
     """``Variable.draw`` on the outputs from ``out[n, o]`` on. Tests hold the two equal."""
     kind, logits, components = rule[0], int(rule[1]), int(rule[2])
     if kind == BINARY:
-        return float(out[n, o] + deviate > 0)
-    k = pick(out, n, o, logits, uniform) if logits else min(int(uniform * components), components - 1)
+        return 1.0 if out[n, o] + deviate > 0 else 0.0
+    k = (
+        pick(out, n, o, logits, uniform)
+        if logits
+        else min(int(uniform * components), components - 1)
+    )
     if kind == NOMINAL:
         return float(k)
     location, raw = out[n, o + logits + k], np.float64(out[n, o + logits + components + k])
@@ -275,7 +298,9 @@ def draw(
     if kind == REAL:
         return loc + scale * (location + (spread + rule[3]) * deviate)
     unit = np.float64(scale if k > 0 or components == 1 else 1.0)
-    return min(max(np.rint(loc + unit * location + (unit * spread + rule[3]) * deviate), rule[4]), rule[5])
+    return min(
+        max(np.rint(loc + unit * location + (unit * spread + rule[3]) * deviate), rule[4]), rule[5]
+    )
 
 
 @kernel

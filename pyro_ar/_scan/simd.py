@@ -71,7 +71,9 @@ def get(_: Any, scratch: Any, row: Any) -> Any:
     """Row ``row`` of a scratch array, whose rows are one vector wide."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, scratch, args[0], [args[1], _I64(0)]), align=1)
+        return builder.load(
+            _address(context, builder, scratch, args[0], [args[1], _I64(0)]), align=1
+        )
 
     return Vector(scratch.dtype)(scratch, types.int64), build
 

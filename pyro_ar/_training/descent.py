@@ -98,12 +98,18 @@ def descend(
                 train_nll.append(stepper.epoch(epoch, TUNE["cut"] ** cuts))
                 if valid is not None:
                     stepper.swap()
-                    validation_nll.append(_finite(mean_nll(module, valid, team), "validation", epoch))
+                    validation_nll.append(
+                        _finite(mean_nll(module, valid, team), "validation", epoch)
+                    )
                     stepper.swap()
                 score = validation_nll[-1] if validation_nll else -epoch
                 waited = 0 if score < best_score - TUNE["tol"] else waited + 1
                 if score < best_score:
-                    best, best_epoch, best_score = [a.clone() for a in stepper.average], epoch, score
+                    best, best_epoch, best_score = (
+                        [a.clone() for a in stepper.average],
+                        epoch,
+                        score,
+                    )
                 bar.set_postfix(nll=f"{(validation_nll or train_nll)[-1]:.4f}", refresh=False)
                 bar.update()
                 if waited >= settings.patience:
@@ -121,7 +127,12 @@ class _Stepper:
     """The optimiser and the moving average."""
 
     def __init__(
-        self, module: AutoregressiveModule, parameters: list[nn.Parameter], rows: Rows, settings: Settings, team: Team
+        self,
+        module: AutoregressiveModule,
+        parameters: list[nn.Parameter],
+        rows: Rows,
+        settings: Settings,
+        team: Team,
     ) -> None:
         self.module, self.parameters, self.rows = module, parameters, rows
         self.settings, self.team = settings, team
@@ -132,7 +143,9 @@ class _Stepper:
             {"params": self.weights, "weight_decay": settings.weight_decay / rows.count},
             {"params": [p for p in parameters if p not in penalised]},
         ]
-        self.optimizer = torch.optim.Adam(groups, lr=settings.lr, betas=(0.9, TUNE["b2"]), fused=True)
+        self.optimizer = torch.optim.Adam(
+            groups, lr=settings.lr, betas=(0.9, TUNE["b2"]), fused=True
+        )
         self.average = [p.detach().clone() for p in parameters]
         self.steps = 0
 
@@ -164,7 +177,9 @@ class _Stepper:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
-            torch._foreach_lerp_(self.average, self.parameters, max(1 - TUNE["ema"], 9 / (8 + self.steps)))  # type: ignore[arg-type]
+            torch._foreach_lerp_(
+                self.average, self.parameters, max(1 - TUNE["ema"], 9 / (8 + self.steps))
+            )  # type: ignore[arg-type]
         return total, rows
 
     def swap(self) -> None:

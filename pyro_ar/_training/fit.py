@@ -34,7 +34,9 @@ def fit(
 ) -> FitResult:
     """DOC"""
     if not isinstance(module, DensityModule):
-        raise TypeError(f"fit needs a pyro_ar module, such as NADEModule, found {type(module).__name__}")
+        raise TypeError(
+            f"fit needs a pyro_ar module, such as NADEModule, found {type(module).__name__}"
+        )
     members = list(module.members) if isinstance(module, EnsembleModule) else [module]
     if not any(p.requires_grad for p in module.parameters()):
         raise ValueError("the module has no parameter to fit: all are frozen")
@@ -44,7 +46,9 @@ def fit(
         sample = _survey(train, valid, team, held_out=isinstance(validation, numbers.Real))
         if batch_size is None and isinstance(data, DataLoader):
             batch_size = data.batch_size
-        grid = _settings(module, train.count, epochs, batch_size, lr, weight_decay, l1, patience, progress)
+        grid = _settings(
+            module, train.count, epochs, batch_size, lr, weight_decay, l1, patience, progress
+        )
         if len(grid) > 1 and valid is None:
             raise ValueError("choosing among several values of l1 needs validation rows")
         results = []
@@ -63,15 +67,21 @@ def fit(
     return FitResult([mean_nll(module, train, team)], held_out, 0, grid[0].l1, tuple(results))
 
 
-def _split(module: DensityModule, data: Any, context: Any, validation: Any) -> tuple[Rows, Rows | None]:
+def _split(
+    module: DensityModule, data: Any, context: Any, validation: Any
+) -> tuple[Rows, Rows | None]:
     rows = Rows("data", module, data, context)
     if validation is None:
         return rows, None
     if isinstance(validation, numbers.Real):
         if not 0 < float(validation) < 1:
-            raise ValueError(f"a validation fraction must be between 0 and 1, found {validation}; None holds nothing out")
+            raise ValueError(
+                f"a validation fraction must be between 0 and 1, found {validation}; None holds nothing out"
+            )
         return rows.split(float(validation))
-    pair = validation if isinstance(validation, tuple) and len(validation) == 2 else (validation, None)
+    pair = (
+        validation if isinstance(validation, tuple) and len(validation) == 2 else (validation, None)
+    )
     if module.context_features and pair[1] is None and not isinstance(validation, DataLoader):
         raise ValueError("this module needs a context, so validation must be (rows, context)")
     return rows, Rows("validation", module, *pair)
@@ -88,14 +98,20 @@ def _survey(train: Rows, valid: Rows | None, team: Team, held_out: bool) -> tupl
         more, more_context = valid.survey()
         if held_out:
             x = torch.cat([x, more])
-            context = None if context is None or more_context is None else torch.cat([context, more_context])
+            context = (
+                None
+                if context is None or more_context is None
+                else torch.cat([context, more_context])
+            )
     if train.count + (valid.count if valid and held_out else 0) < 2:
         raise ValueError(f"too few rows to fit: found {train.count}, expected at least 2")
     if x.isnan().all():
         raise ValueError("every cell of data is NaN, so there is nothing to fit")
     if team.size > 1:
         if train.index is None or (valid is not None and valid.index is None):
-            raise ValueError("several processes cannot share an iterable dataset or a custom sampler")
+            raise ValueError(
+                "several processes cannot share an iterable dataset or a custom sampler"
+            )
         if not (team.agree(train.count) and team.agree(float(x.double().nansum()))):
             raise ValueError("every process must pass the same data to fit, which shards it itself")
         if train.count < team.size:
@@ -104,14 +120,24 @@ def _survey(train: Rows, valid: Rows | None, team: Team, held_out: bool) -> tupl
 
 
 def _settings(
-    module: DensityModule, rows: int, epochs: Any, batch_size: Any, lr: Any, weight_decay: Any, l1: Any, patience: Any, progress: bool
+    module: DensityModule,
+    rows: int,
+    epochs: Any,
+    batch_size: Any,
+    lr: Any,
+    weight_decay: Any,
+    l1: Any,
+    patience: Any,
+    progress: bool,
 ) -> list[Settings]:
     """Check the options and resolve the defaults: one ``Settings`` for each value of ``l1``."""
     if batch_size is None:
         batch_size = min(max(2 ** round(math.log2(rows) / 2), 32), 1024)
     steps = -(-rows // checks.whole("batch_size", batch_size, 1))
     epochs = 500 if epochs is None else checks.whole("epochs", epochs, 1)
-    patience = max(2, -(-150 // steps)) if patience is None else checks.whole("patience", patience, 1)
+    patience = (
+        max(2, -(-150 // steps)) if patience is None else checks.whole("patience", patience, 1)
+    )
     lr = 0.003 if lr is None else checks.non_negative("lr", lr)
     if lr == 0:
         raise ValueError("lr must be positive, found 0")
@@ -120,12 +146,22 @@ def _settings(
         raise ValueError("l1 is empty, expected a number or some numbers to choose from")
     weight_decay = checks.non_negative("weight_decay", weight_decay)
     return [
-        Settings(epochs, batch_size, lr, weight_decay, checks.non_negative("l1", penalty), patience, progress)
+        Settings(
+            epochs,
+            batch_size,
+            lr,
+            weight_decay,
+            checks.non_negative("l1", penalty),
+            patience,
+            progress,
+        )
         for penalty in penalties
     ]
 
 
-def _search(module: AutoregressiveModule, train: Rows, valid: Rows | None, grid: list[Settings], team: Team) -> FitResult:
+def _search(
+    module: AutoregressiveModule, train: Rows, valid: Rows | None, grid: list[Settings], team: Team
+) -> FitResult:
     """Descend from the same start with each of the settings, and keep the best on validation."""
     if len(grid) == 1:
         return descend(module, train, valid, grid[0], team)

@@ -36,7 +36,9 @@ class Rows:
                 if array.ndim != 2 or len(array) != len(data):
                     rows = "rows" if array is data else len(data)
                     width = len(module._layout) if array is data else module.context_features
-                    raise ValueError(f"{label} must have shape ({rows}, {width}), found {tuple(array.shape)}")
+                    raise ValueError(
+                        f"{label} must have shape ({rows}, {width}), found {tuple(array.shape)}"
+                    )
             self.index = torch.arange(len(data))
         self.count = 0 if self.index is None else len(self.index)  # a stream is counted by survey
         self.has_missing = False
@@ -84,11 +86,14 @@ class Rows:
         else:  # equal sizes, since Adam would take a full step on a last batch of one row
             steps = max(min(-(-self.count // size), self.count // ranks), 1)
             parts = self.index[torch.randperm(self.count)].tensor_split(steps)
-        shares = None if parts is None else [part[rank::ranks] for part in parts if len(part) > rank]
+        shares = (
+            None if parts is None else [part[rank::ranks] for part in parts if len(part) > rank]
+        )
         like = self.module._like
         for x, context in self._read(shares):
-            yield checks.array(self.name, x).detach().to(like), (
-                None if context is None else checks.array("context", context).detach().to(like)
+            yield (
+                checks.array(self.name, x).detach().to(like),
+                (None if context is None else checks.array("context", context).detach().to(like)),
             )
 
     def _chunks(self) -> Iterable[Tensor] | None:
@@ -102,13 +107,23 @@ class Rows:
             return
         loader = self.data
         if parts is not None:
-            same = "collate_fn", "num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context"
+            same = (
+                "collate_fn",
+                "num_workers",
+                "worker_init_fn",
+                "pin_memory",
+                "multiprocessing_context",
+            )
             options = {name: getattr(loader, name) for name in same}
-            loader = loading.DataLoader(loader.dataset, batch_sampler=[p.tolist() for p in parts], **options)
+            loader = loading.DataLoader(
+                loader.dataset, batch_sampler=[p.tolist() for p in parts], **options
+            )
         for batch in loader:
             items = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
             if len(items) not in (1, 2):
-                raise ValueError(f"a DataLoader must yield rows or (rows, context), found {len(items)} items")
+                raise ValueError(
+                    f"a DataLoader must yield rows or (rows, context), found {len(items)} items"
+                )
             yield items[0], items[1] if len(items) == 2 else None
 
 
@@ -132,6 +147,8 @@ def _loader_index(loader: Any) -> Tensor | None:
     sampler, size = loader.sampler, len(loader.dataset)
     if type(sampler) is loading.SubsetRandomSampler:
         return torch.as_tensor(sampler.indices)
-    shuffled = type(sampler) is loading.RandomSampler and not sampler.replacement and len(sampler) == size
+    shuffled = (
+        type(sampler) is loading.RandomSampler and not sampler.replacement and len(sampler) == size
+    )
     whole = shuffled or type(sampler) in (loading.SequentialSampler, loading.DistributedSampler)
     return torch.arange(size) if whole else None

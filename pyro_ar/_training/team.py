@@ -15,7 +15,9 @@ class Team:
             distributed.init_process_group(distributed.get_default_backend_for_device(device))
         joined = distributed.is_available() and distributed.is_initialized()
         self.device = device
-        self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+        self.rank, self.size = (
+            (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+        )
 
     def total(self, *values: float) -> list[float]:
         """Each value summed over the ranks."""

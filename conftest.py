@@ -1,0 +1,21 @@
+"""What every test and docstring example starts from."""
+
+import hypothesis
+import pyro
+import pytest
+import torch
+
+import pyro_ar as ar
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests run in parallel; test_threads.py asks for more
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(doctest_namespace, tmp_path):
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    doctest_namespace.update(ar=ar, pyro=pyro, torch=torch, tmp_path=tmp_path)

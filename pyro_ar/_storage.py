@@ -1,0 +1,189 @@
+"""One safetensors file for a model. ``docs/compatibility.md`` describes the format."""
+
+import dataclasses
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ._models.ensemble import EnsembleModule
+from ._models.fvsbn import FVSBNModule
+from ._models.module import DensityModule
+from ._models.nade import NADEModule
+from ._models.network_module import BayesianNetworkModule
+from ._models.rnade import RNADEModule
+from ._variables import Binary, Integer, Nominal, Real, Variable
+
+FORMAT_VERSION = 1
+KEY = "pyro_ar"
+CLASSES = {
+    kind.__name__: kind
+    for kind in (
+        Binary,
+        Nominal,
+        Real,
+        Integer,
+        FVSBNModule,
+        NADEModule,
+        RNADEModule,
+        BayesianNetworkModule,
+        EnsembleModule,
+    )
+}
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a module or a fitted ``TableDensity`` to one file. A failure leaves any old file whole.
+
+    Examples:
+        >>> module, path = ar.NADEModule(4), tmp_path / "model.safetensors"
+        >>> ar.save(module, path)
+        >>> torch.equal(ar.load(path)().log_prob(torch.ones(4)), module().log_prob(torch.ones(4)))
+        True
+    """
+    if not hasattr(model, "_config"):
+        raise TypeError(
+            f"save takes a pyro_ar module or a TableDensity, found {type(model).__name__}"
+        )
+    header = {"version": FORMAT_VERSION, "model": _encode(model)}
+    module = _module(model)
+    header["frozen"] = [name for name, p in module.named_parameters() if not p.requires_grad]
+    tensors = {
+        name: t.cpu().clone(memory_format=torch.contiguous_format)
+        for name, t in module.state_dict().items()
+    }
+    _restore(header, tensors)  # never replace a good file by one that would not open
+    content = safetensors.torch.save(tensors, {KEY: json.dumps(header)})
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what ``save`` wrote, onto the CPU. It runs no pickle and builds only this library's classes.
+
+    Examples:
+        >>> ar.save(ar.RNADEModule(2, components=3), tmp_path / "model.safetensors")
+        >>> ar.load(tmp_path / "model.safetensors").variables[0]
+        Real(components=3, family='gaussian', equal_weights=False)
+    """
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder, expected a file written by pyro_ar.save")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            if KEY not in (file.metadata() or {}):
+                raise ValueError("it is a safetensors file, but not one written by pyro_ar.save")
+            header = json.loads(file.metadata()[KEY])
+            if header["version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"it has format version {header['version']}, and this release reads version "
+                    f"{FORMAT_VERSION}; a newer file needs a newer pyro_ar"
+                )
+            return _restore(header, {name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is truncated, or is not a safetensors file ({error})"
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+    except (TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        raise ValueError(f"cannot load {path}: its metadata is damaged ({error!r})") from error
+
+
+def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    """Build the model without memory for its weights, check it against the tensors, and adopt them."""
+    if _claimed(header["model"]) > 2 * sum(tensor.numel() for tensor in tensors.values()):
+        raise ValueError("its metadata asks for more than its tensors hold")
+    with torch.device("meta"):
+        model = _decode(header["model"])
+    module = _module(model)
+    expected = module.state_dict()
+    floats = next((t.dtype for t in tensors.values() if t.is_floating_point()), None)
+    for name in sorted(expected.keys() | tensors.keys()):
+        want, have = expected.get(name), tensors.get(name)
+        wanted = (
+            None
+            if want is None
+            else (tuple(want.shape), floats if want.is_floating_point() else want.dtype)
+        )
+        if wanted != (found := None if have is None else (tuple(have.shape), have.dtype)):
+            raise ValueError(
+                f"the configuration asks for {wanted} as the tensor {name!r}, found {found}"
+            )
+    module.load_state_dict(tensors, assign=True)
+    for name in header["frozen"]:
+        module.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def _module(model: Any) -> DensityModule:
+    return model if isinstance(model, DensityModule) else model.module_
+
+
+def _claimed(data: Any) -> int:
+    """The columns and categories that a header counts out, which cost memory even without weights."""
+    if isinstance(data, list):
+        return sum(map(_claimed, data))
+    if not isinstance(data, dict):
+        return 0
+    counts = (data.get(key) for key in ("features", "variables", "categories", "components"))
+    return sum(abs(n) for n in counts if isinstance(n, int)) + _claimed(list(data.values()))
+
+
+def _encode(value: Any) -> Any:
+    """JSON in which every object is tagged, so that no name of the user's can pass for a tag."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    name = type(value).__name__
+    if (
+        CLASSES.get(name) is type(value)
+        or type(value).__module__ == f"{__package__}._tables.density"
+    ):
+        config = dataclasses.asdict(value) if isinstance(value, Variable) else value._config()  # type: ignore[call-overload]
+        return {"class": name, "config": {key: _encode(item) for key, item in config.items()}}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": [_encode(item) for item in value]}
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return [_encode(item) for item in value]
+    raise TypeError(f"save knows only this library's own classes and plain values, found a {name}")
+
+
+def _decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_decode(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "dict" in data:
+        return dict(_decode(data["dict"]))
+    if "tuple" in data:
+        return tuple(_decode(data["tuple"]))
+    config = {key: _decode(item) for key, item in data["config"].items()}
+    if data["class"] == "TableDensity":
+        from ._tables.density import TableDensity  # pandas is optional
+
+        return TableDensity._restore(**config)
+    if data["class"] not in CLASSES:
+        raise ValueError(f"it names the class {data['class']!r}, which is not one of pyro_ar's")
+    return CLASSES[data["class"]](**config)

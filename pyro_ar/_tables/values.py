@@ -1,0 +1,92 @@
+"""Between pandas's many dtypes and plain Python values."""
+
+import contextlib
+import decimal
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's code (-1 if it is missing) and the distinct values, whatever the dtype."""
+    try:
+        codes, values = pd.factorize(series.to_numpy(dtype=object))
+    except TypeError:
+        raise ValueError(
+            f"column {series.name!r} holds lists or other containers; give each cell one value"
+        ) from None
+    return codes, [plain(value) for value in values]
+
+
+def plain(value: Any) -> Any:
+    """A Python scalar, and an ``int`` where it is whole, as an integer is after a hole made it a float."""
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
+    if isinstance(value, decimal.Decimal):
+        value = float(value)
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def to_dtype(values: np.ndarray, dtype: Any) -> Any:
+    """Objects (None where missing) as a Series of ``dtype``, or the nearest dtype that holds them."""
+    series = pd.Series(values, dtype=object)
+    if isinstance(dtype, pd.CategoricalDtype):
+        new = [value for value in series.dropna().unique() if value not in dtype.categories]
+        return series.astype(
+            pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
+        )
+    if isinstance(dtype, np.dtype) and dtype.kind in "iub" and series.isna().any():
+        dtype = pd.array(np.empty(0, dtype)).dtype  # its nullable twin
+    return series.astype(dtype)
+
+
+def limits(dtype: Any) -> tuple[float, float] | None:
+    """The range of an integer dtype, as floats that fit in it."""
+    if not pd.api.types.is_integer_dtype(dtype):
+        return None
+    info = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
+    return info.min, info.max if info.bits < 64 else math.nextafter(info.max, 0)
+
+
+def dump_label(label: Any) -> Any:
+    return (label.left, label.right, label.closed) if isinstance(label, pd.Interval) else label
+
+
+def load_label(label: Any) -> Any:
+    return pd.Interval(*label) if isinstance(label, tuple) else label
+
+
+def dump_dtype(dtype: Any) -> Any:
+    """A dtype as plain data. One that pandas cannot rebuild from a name becomes ``object``."""
+    if isinstance(dtype, pd.CategoricalDtype):
+        categories = [dump_label(label) for label in dtype.categories]
+        return {
+            "categories": categories,
+            "of": dump_dtype(dtype.categories.dtype),
+            "ordered": dtype.ordered,
+        }
+    for name in (str(dtype), "string[python]", "string[pyarrow]", "utf8[pyarrow]"):
+        with contextlib.suppress(TypeError, NotImplementedError, ImportError):
+            if load_dtype(name) == dtype:
+                return name
+    return "object"
+
+
+def load_dtype(data: Any) -> Any:
+    if isinstance(data, str):
+        return pd.api.types.pandas_dtype(data)
+    categories = pd.Index(
+        [load_label(label) for label in data["categories"]], dtype=load_dtype(data["of"])
+    )
+    return pd.CategoricalDtype(categories, data["ordered"])
