@@ -120,6 +120,27 @@ class Layout:
         """How an error names a column."""
         return f"node {self.names[column]!r}" if self.names else f"column {column}"
 
+    def cast(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """``x`` (..., D) in a model's dtype, unless rounding to it would blur a column."""
+        cast = x.to(dtype)
+        narrows = x.element_size() + (not x.is_floating_point()) > cast.element_size()
+        if not (narrows and self.any_scaled and x.numel()):
+            return cast
+        rows = x.detach().reshape(-1, len(self)).double()
+        error = (cast.detach().reshape(rows.shape) - rows).abs().nan_to_num(0, 0).amax(0)
+        spread = (rows - rows.nanmean(0)).abs().nanmean(0)
+        whole = torch.as_tensor([variable.discrete for variable in self], device=x.device)
+        fine = (error < 0.5).where(
+            whole, ~((error > 0.01 * spread) & (spread > 1e-13 * rows.abs().nanmean(0)))
+        )
+        if not checks.holds(fine := fine | ~torch.as_tensor(self.scaled, device=x.device)):
+            column, found = checks.first_failure(fine, rows.nanmedian(0).values)
+            raise ValueError(
+                f"{self.label(column)} of {name} varies around {found:.15g} more finely than {dtype} "
+                "can resolve; subtract an offset, or call module.double()"
+            )
+        return cast
+
     def check(self, name: str, x: Tensor, *, missing: bool = False) -> None:
         """Raise unless each cell of ``x`` (..., D) is in its support, or NaN if ``missing``."""
         valid = self.contains(x) | x.isnan() if missing else self.contains(x)

@@ -340,7 +340,7 @@ class Integer(Mixture):
         mass = (
             F.logsigmoid(centre + width / 2).masked_fill(top, 0)
             + F.logsigmoid(width / 2 - centre).masked_fill(bottom, 0)
-            + (-torch.expm1(-width)).log().masked_fill(bottom | top, 0)
+            + (-torch.expm1(-width)).log().masked_fill(bottom.logical_or(top), 0)
         )
         return _mix(logits, mass).where(self.contains(x), -math.inf)
 

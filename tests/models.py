@@ -10,12 +10,20 @@ ORDER = [2, 0, 3, 1]  # not its own inverse
 
 MODULES = {
     "fvsbn": lambda **options: ar.FVSBNModule(4, **options),
-    "binary": lambda **options: ar.NADEModule(4, hidden=5, activation="sigmoid", direct=False, **options),
+    "binary": lambda **options: ar.NADEModule(
+        4, hidden=5, activation="sigmoid", direct=False, **options
+    ),
     "nominal": lambda **options: ar.NADEModule(NOMINAL, hidden=5, **options),
     "mixed": lambda **options: ar.NADEModule(MIXED, hidden=5, activation="sigmoid", **options),
     "rnade": lambda **options: ar.RNADEModule(4, hidden=5, components=2, direct=False, **options),
     "laplace": lambda **options: ar.RNADEModule(
-        4, hidden=5, components=3, family="laplace", equal_weights=True, activation="sigmoid", **options
+        4,
+        hidden=5,
+        components=3,
+        family="laplace",
+        equal_weights=True,
+        activation="sigmoid",
+        **options,
     ),
 }
 DISCRETE = ["fvsbn", "binary", "nominal"]

@@ -30,11 +30,19 @@ def conditional(variable, outputs, x, loc, scale):
     if isinstance(variable, ar.Real):
         # gennorm with shape 1 is the Laplace, whose own logpdf underflows in the tails.
         family, shape = (stats.norm, ()) if variable.family == "gaussian" else (stats.gennorm, (1,))
-        return special.logsumexp(family.logpdf(x, *shape, loc + scale * means, scale * (spreads + 1e-3)), b=weights)
+        return special.logsumexp(
+            family.logpdf(x, *shape, loc + scale * means, scale * (spreads + 1e-3)), b=weights
+        )
     unit = np.array([1.0 if k > 1 else scale] + [scale] * (k - 1))
-    edges = np.array([[-np.inf if x == variable.low else x - 0.5], [np.inf if x == variable.high else x + 0.5]])
+    edges = np.array(
+        [[-np.inf if x == variable.low else x - 0.5], [np.inf if x == variable.high else x + 0.5]]
+    )
     lower, upper = (edges - loc - unit * means) / (unit * spreads + 0.02)
-    mass = np.where(lower > 0, special.expit(-lower) - special.expit(-upper), special.expit(upper) - special.expit(lower))
+    mass = np.where(
+        lower > 0,
+        special.expit(-lower) - special.expit(-upper),
+        special.expit(upper) - special.expit(lower),
+    )
     return np.log(weights @ mass)
 
 
@@ -45,11 +53,19 @@ def nade_row(x, variables, order, activation, W, c, V, b, U, loc, scale):
     for i in order:
         a = c + seen @ W
         h = special.expit(a) if activation == "sigmoid" else np.maximum(a, 0)
-        terms[i] = conditional(variables[i], (b + V @ h + U @ seen)[outputs[i] : outputs[i + 1]], x[i], loc[i], scale[i])
+        terms[i] = conditional(
+            variables[i],
+            (b + V @ h + U @ seen)[outputs[i] : outputs[i + 1]],
+            x[i],
+            loc[i],
+            scale[i],
+        )
         if isinstance(variables[i], ar.Nominal):
             seen[inputs[i] + int(x[i])] = 1
         else:
-            seen[inputs[i]] = x[i] if isinstance(variables[i], ar.Binary) else (x[i] - loc[i]) / scale[i]
+            seen[inputs[i]] = (
+                x[i] if isinstance(variables[i], ar.Binary) else (x[i] - loc[i]) / scale[i]
+            )
     return terms, h
 
 
@@ -62,8 +78,20 @@ def by_variable(d, x):
         tensors = [none, none[0], none, d.bias, d.weight, torch.zeros(D), torch.ones(D)]
     else:
         variables, activation, direct = d.variables, d.activation, d.direct_weight
-        direct = torch.zeros(d.output_bias.shape[-1], d.input_weight.shape[-2]) if direct is None else direct
-        tensors = [d.input_weight, d.hidden_bias, d.output_weight, d.output_bias, direct, d.loc, d.scale]
+        direct = (
+            torch.zeros(d.output_bias.shape[-1], d.input_weight.shape[-2])
+            if direct is None
+            else direct
+        )
+        tensors = [
+            d.input_weight,
+            d.hidden_bias,
+            d.output_weight,
+            d.output_bias,
+            direct,
+            d.loc,
+            d.scale,
+        ]
     row = np.vectorize(
         lambda x, *weights: nade_row(x, variables, d.order.tolist(), activation, *weights),
         signature="(d),(i,h),(h),(o,h),(o),(o,i),(d),(d)->(d),(h)",

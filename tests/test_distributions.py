@@ -16,8 +16,18 @@ from .models import DISCRETE, MODULES, ORDER, build, randomize
 VARIABLES = st.one_of(
     st.just(ar.Binary()),
     st.builds(ar.Nominal, st.integers(1, 5)),
-    st.builds(ar.Real, components=st.integers(1, 3), family=st.sampled_from(["gaussian", "laplace"]), equal_weights=st.booleans()),
-    st.builds(ar.Integer, low=st.sampled_from([None, -2]), high=st.sampled_from([None, 3]), components=st.integers(1, 3)),
+    st.builds(
+        ar.Real,
+        components=st.integers(1, 3),
+        family=st.sampled_from(["gaussian", "laplace"]),
+        equal_weights=st.booleans(),
+    ),
+    st.builds(
+        ar.Integer,
+        low=st.sampled_from([None, -2]),
+        high=st.sampled_from([None, 3]),
+        components=st.integers(1, 3),
+    ),
 )
 BATCHES = st.sampled_from([(), (), (1,), (3,), (2, 1), (2, 3)])
 
@@ -67,7 +77,9 @@ def test_gradcheck_in_the_parameters(name, path, context_features):
     x, names = module(context).sample((2,)), dict(module.named_parameters())
 
     def log_prob(*parameters):
-        return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), (context,)).log_prob(x)
+        return torch.func.functional_call(
+            module, dict(zip(names, parameters, strict=True)), (context,)
+        ).log_prob(x)
 
     assert torch.autograd.gradcheck(log_prob, tuple(names.values()), fast_mode=True)
     assert torch.autograd.gradgradcheck(log_prob, tuple(names.values()), fast_mode=True)
@@ -80,7 +92,9 @@ def test_gradcheck_in_real_values(name, path):
     x[0, 0] = d.loc[0]  # standardises to exactly 0, which the kernel otherwise skips
     real = torch.tensor([isinstance(v, ar.Real) for v in d.variables])
     free = x.clone().requires_grad_()
-    assert torch.autograd.gradcheck(lambda v: d.log_prob(v.where(real, x)), free, check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        lambda v: d.log_prob(v.where(real, x)), free, check_forward_ad=True
+    )
     assert torch.autograd.gradgradcheck(lambda v: d.log_prob(v.where(real, x)), free)
 
 
@@ -93,7 +107,9 @@ def test_probabilities_sum_to_one(name, path):
 
 @pytest.mark.parametrize("options", [{}, {"family": "laplace"}, {"equal_weights": True}])
 def test_densities_integrate_to_one_in_the_users_units(path, options):
-    module = ar.RNADEModule(2, hidden=4, components=2, order=[1, 0], activation="sigmoid", direct=False, **options)
+    module = ar.RNADEModule(
+        2, hidden=4, components=2, order=[1, 0], activation="sigmoid", direct=False, **options
+    )
     randomize(module, 0.3).double().scale.copy_(torch.tensor([100.0, 0.1]))
     axes = [torch.linspace(-14, 14, 561).double() * scale for scale in module.scale]
     with torch.no_grad():
@@ -125,7 +141,12 @@ def test_a_huge_value_spoils_neither_its_own_conditional_nor_earlier_gradients(p
     x = module().sample((4,))
     huge = x.clone()
     huge[:, ORDER[2]] = 1e9
-    assert_close(module().log_prob_by_variable(huge).double(), reference.by_variable(module(), huge)[0], rtol=1e-4, atol=1e-4)
+    assert_close(
+        module().log_prob_by_variable(huge).double(),
+        reference.by_variable(module(), huge)[0],
+        rtol=1e-4,
+        atol=1e-4,
+    )
     earlier = [module().log_prob_by_variable(v)[:, ORDER[:2]].sum() for v in (x, huge)]
     assert_close(*(torch.autograd.grad(term, module.input_weight) for term in earlier))
 
@@ -149,7 +170,12 @@ def test_discrete_samples_match_log_prob(name, path):
 
 @pytest.mark.parametrize("options", [{}, {"family": "laplace"}, {"equal_weights": True}])
 def test_real_samples_match_log_prob(path, options):
-    module = randomize(ar.RNADEModule(2, hidden=4, components=2, order=[1, 0], activation="sigmoid", direct=False, **options), 0.5)
+    module = randomize(
+        ar.RNADEModule(
+            2, hidden=4, components=2, order=[1, 0], activation="sigmoid", direct=False, **options
+        ),
+        0.5,
+    )
     module.loc += 5
     module.scale *= 2
     d, grid = module.double()(), torch.linspace(-35, 45, 801).double()
@@ -158,8 +184,12 @@ def test_real_samples_match_log_prob(path, options):
     def p_value(x, column):  # each cell's conditional CDF is uniform
         rows = x.repeat(len(grid), 1, 1)
         rows[..., column] = grid[:, None]
-        cdfs = integrate.cumulative_trapezoid(d.log_prob_by_variable(rows)[..., column].exp().T, grid, initial=0)
-        return stats.kstest([np.interp(v, grid, cdf) for v, cdf in zip(x[:, column], cdfs, strict=True)], "uniform").pvalue
+        cdfs = integrate.cumulative_trapezoid(
+            d.log_prob_by_variable(rows)[..., column].exp().T, grid, initial=0
+        )
+        return stats.kstest(
+            [np.interp(v, grid, cdf) for v, cdf in zip(x[:, column], cdfs, strict=True)], "uniform"
+        ).pvalue
 
     x = d.sample((1000,))
     assert p_value(x, 0) > 1e-3 and p_value(x, 1) > 1e-3
@@ -178,7 +208,12 @@ def test_expand_shares_weights_and_leaves_the_original(name, shape):
     d = build(name, context_features=2)(torch.randn(3, 2))
     wide = d.expand(shape)
     x = wide.sample()
-    assert (type(wide), wide.batch_shape, d.batch_shape, x.shape) == (type(d), (2, 3), (3,), (2, 3, 4))
+    assert (type(wide), wide.batch_shape, d.batch_shape, x.shape) == (
+        type(d),
+        (2, 3),
+        (3,),
+        (2, 3, 4),
+    )
     assert all(getattr(wide, key) is getattr(d, key) for key in d.arg_constraints)
     assert torch.equal(wide.log_prob(x[0]), d.log_prob(x[0]).expand(2, 3))
     for smaller in [(), (1,), (2, 4)]:
@@ -210,7 +245,9 @@ def test_the_order_travels_in_the_state_dict(name):
     source, target = build(name), MODULES[name]()
     target.load_state_dict(source.state_dict())
     x = source().sample((8,))
-    assert target().order.tolist() == ORDER and torch.equal(target().log_prob(x), source().log_prob(x))
+    assert target().order.tolist() == ORDER and torch.equal(
+        target().log_prob(x), source().log_prob(x)
+    )
 
 
 def test_a_tiny_scale_and_impossible_categories_keep_gradients_finite(path):
@@ -231,10 +268,14 @@ def test_direct_terms_are_off_by_default_in_large_models():
 
 @pytest.mark.parametrize("low, high", [(None, None), (0, None), (None, 4), (-2, 5), (3, 3)])
 def test_integers_sum_to_one_and_match_their_samples(path, low, high):
-    module = randomize(ar.NADEModule([ar.Integer(low=low, high=high, components=3)], hidden=2)).double()
+    module = randomize(
+        ar.NADEModule([ar.Integer(low=low, high=high, components=3)], hidden=2)
+    ).double()
     module.loc += 1.3
     module.scale *= 2.5
-    rows = torch.arange(-300 if low is None else low, 300 if high is None else high + 1).double()[:, None]
+    rows = torch.arange(-300 if low is None else low, 300 if high is None else high + 1).double()[
+        :, None
+    ]
     probs = module().log_prob(rows).exp()
     assert probs.sum().item() == pytest.approx(1, abs=1e-9)
     if low != 3:

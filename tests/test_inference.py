@@ -24,13 +24,19 @@ def particles_only(monkeypatch):
     """Send even small problems to the particle method."""
     from pyro_ar._inference.solve import solve
 
-    monkeypatch.setattr(Posterior, "_solve", lambda _, q, particles: solve(q, particles, 1, marginals=True))
+    monkeypatch.setattr(
+        Posterior, "_solve", lambda _, q, particles: solve(q, particles, 1, marginals=True)
+    )
 
 
 def coupled(kind):
     """Sixteen strongly coupled binary variables, every row, and their log-probabilities."""
     order = torch.randperm(16)
-    module = ar.FVSBNModule(16, order=order) if kind == "fvsbn" else ar.NADEModule(16, hidden=12, order=order, activation="sigmoid")
+    module = (
+        ar.FVSBNModule(16, order=order)
+        if kind == "fvsbn"
+        else ar.NADEModule(16, hidden=12, order=order, activation="sigmoid")
+    )
     d = randomize(module, 1.5).requires_grad_(False)()
     rows = reference.all_rows(module.variables)
     return d, rows, d.log_prob(rows)
@@ -66,7 +72,11 @@ def forward_backward(d, evidence):
     return alpha[-1].sum().log(), (torch.stack(alpha) * torch.stack(beta))[:, 1] / alpha[-1].sum()
 
 
-@given(st.sampled_from(DISCRETE), st.permutations(range(4)), st.lists(st.lists(st.booleans(), min_size=4, max_size=4), min_size=1, max_size=5))
+@given(
+    st.sampled_from(DISCRETE),
+    st.permutations(range(4)),
+    st.lists(st.lists(st.booleans(), min_size=4, max_size=4), min_size=1, max_size=5),
+)
 def test_small_posteriors_are_exact_for_any_patterns_and_contexts(name, order, hidden):
     torch.manual_seed(0)
     module, context = build(name, order, context_features=2), torch.randn(2, 1, 2)
@@ -76,11 +86,15 @@ def test_small_posteriors_are_exact_for_any_patterns_and_contexts(name, order, h
     assert p.exact.all() and p.ess.isinf().all() and p.exact.shape == (2, len(hidden))
     for c in range(2):
         for r, row in enumerate(evidence):
-            log_evidence, weights = reference.brute_force(rows, module(context[c, 0]).log_prob(rows), row)
+            log_evidence, weights = reference.brute_force(
+                rows, module(context[c, 0]).log_prob(rows), row
+            )
             assert_close(p.log_evidence[c, r], log_evidence.float())
             assert_close(marginal[c, r], log_evidence.float())
             for column in range(4):
-                assert_close(p.probs(column)[c, r], rows[:, column].long().bincount(weights.detach()).float())
+                assert_close(
+                    p.probs(column)[c, r], rows[:, column].long().bincount(weights.detach()).float()
+                )
 
 
 def test_evidence_later_in_the_order_reaches_earlier_cells():
@@ -101,14 +115,18 @@ def test_strongly_coupled_models(kind, exact, request):
     assert (p.exact == exact).all()
     for r, row in enumerate(evidence):
         log_evidence, weights = reference.brute_force(rows, log_probs, row)
-        assert_close(p.mean[r].double(), weights @ rows.double(), atol=1e-5 if exact else 0.03, rtol=0)
+        assert_close(
+            p.mean[r].double(), weights @ rows.double(), atol=1e-5 if exact else 0.03, rtol=0
+        )
         assert_close(p.log_evidence[r].double(), log_evidence, atol=1e-5 if exact else 0.2, rtol=0)
 
 
 @pytest.mark.parametrize("make", [chain, centred_chain])
 def test_a_chain_against_forward_backward(make):
     d = make()
-    evidence = torch.stack([hide(d.sample(), 0.5), hide(torch.randint(2, (64,)).float(), 0.8), d.sample()])
+    evidence = torch.stack(
+        [hide(d.sample(), 0.5), hide(torch.randint(2, (64,)).float(), 0.8), d.sample()]
+    )
     evidence[2, :-4] = nan
     p = ar.posterior(d, evidence)
     assert not p.exact.any() and (p.ess > 2000).all()
@@ -124,7 +142,10 @@ def test_ess_does_not_overstate(particles):
     d = centred_chain()
     evidence = torch.randint(2, (64,)).float()
     evidence[torch.arange(64) % 3 < 2] = nan
-    p, means = ar.posterior(d, evidence.expand(60, 64), particles=particles), forward_backward(d, evidence)[1]
+    p, means = (
+        ar.posterior(d, evidence.expand(60, 64), particles=particles),
+        forward_backward(d, evidence)[1],
+    )
     unknown = evidence.isnan()
     errors = (p.mean - means)[:, unknown].square() / (means * (1 - means))[unknown]
     assert (errors * p.ess[:, None]).mean() < 1.2  # 1 for independent draws
@@ -147,7 +168,9 @@ def test_trailing_unknowns_leave_the_evidence_exact():
     assert_close(p.mean, means.float(), atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("name, evidence", [("rnade", [4.0, -1.5, nan, 2.0]), ("mixed", [nan, 2, nan, 5])])
+@pytest.mark.parametrize(
+    "name, evidence", [("rnade", [4.0, -1.5, nan, 2.0]), ("mixed", [nan, 2, nan, 5])]
+)
 def test_real_unknowns_against_quadrature(name, evidence):
     d, evidence = build(name).double().requires_grad_(False)(), torch.tensor(evidence).double()
     grid, column = torch.linspace(-60, 60, 60_001).double(), int(evidence.isnan().nonzero()[0])
@@ -168,12 +191,16 @@ def test_real_unknowns_against_quadrature(name, evidence):
 def test_sharp_real_evidence_is_recovered_by_moves():
     module = ar.RNADEModule(2, hidden=1, components=1).double().requires_grad_(False)
     module.output_weight.zero_()
-    module.output_bias.copy_(torch.tensor([0, 0, math.log(math.e - 1), 0, 0, math.log(math.expm1(0.019))]))
+    module.output_bias.copy_(
+        torch.tensor([0, 0, math.log(math.e - 1), 0, 0, math.log(math.expm1(0.019))])
+    )
     module.direct_weight[4, 0] = 1  # x1 ~ N(x0, 0.02)
     p = ar.posterior(module(), torch.tensor([nan, 1.0]))
     draws = p.sample((4000,))[:, 0]
     assert p.ess > 4000 and len(draws.unique()) > 2500
-    assert draws.mean() == pytest.approx(1, abs=0.002) and draws.std() == pytest.approx(0.02, rel=0.06)
+    assert draws.mean() == pytest.approx(1, abs=0.002) and draws.std() == pytest.approx(
+        0.02, rel=0.06
+    )
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -181,7 +208,10 @@ def test_samples_follow_the_posterior(exact, request):
     if not exact:
         request.getfixturevalue("particles_only")
     module = build("nominal")
-    rows, evidence = reference.all_rows(module.variables), torch.tensor([[nan, nan, nan, 2], [1, nan, nan, nan]])
+    rows, evidence = (
+        reference.all_rows(module.variables),
+        torch.tensor([[nan, nan, nan, 2], [1, nan, nan, nan]]),
+    )
     samples = ar.posterior(module(), evidence, particles=40_000).sample((3000,))
     for r in range(2):
         weights = reference.brute_force(rows, module().log_prob(rows), evidence[r])[1]
@@ -271,7 +301,9 @@ def test_the_marginal_and_its_gradient_against_brute_force(unknowns):
     exact = unknowns == 10
     estimate = ar.NanMasked(module(), particles=50_000).log_prob(evidence)
     assert_close(estimate, truth, atol=1e-5 if exact else 0.02, rtol=0)
-    assert_close(gradients(estimate, module), gradients(truth, module), atol=1e-5 if exact else 0.05, rtol=0)
+    assert_close(
+        gradients(estimate, module), gradients(truth, module), atol=1e-5 if exact else 0.05, rtol=0
+    )
 
 
 @pytest.mark.filterwarnings("ignore:NanMasked is estimating")
@@ -279,7 +311,10 @@ def test_the_estimate_is_unbiased_even_with_few_particles():
     d = centred_chain(40)
     evidence = d.sample()
     evidence[torch.arange(40) % 4 < 3] = nan
-    errors = ar.NanMasked(d, particles=8).log_prob(evidence.expand(5000, 40)) - forward_backward(d, evidence)[0]
+    errors = (
+        ar.NanMasked(d, particles=8).log_prob(evidence.expand(5000, 40))
+        - forward_backward(d, evidence)[0]
+    )
     assert abs(errors.exp().mean() - 1) < 4 * errors.exp().std() / 5000**0.5
     assert errors.mean() < -0.02
 
@@ -300,7 +335,9 @@ def test_nan_masked_warns_once_and_can_refuse_to_estimate():
 @pytest.mark.filterwarnings("ignore")
 def test_nan_masked_refuses_tracing():
     with pytest.raises(ValueError, match="refuses tracing"):
-        torch.jit.trace(ar.NanMasked(build("binary").requires_grad_(False)()).log_prob, torch.ones(4))
+        torch.jit.trace(
+            ar.NanMasked(build("binary").requires_grad_(False)()).log_prob, torch.ones(4)
+        )
 
 
 @pytest.mark.parametrize("elbo", [pyro.infer.Trace_ELBO, pyro.infer.TraceGraph_ELBO])

@@ -45,7 +45,7 @@ class Particles(Solution):
                 self._refine()
         if torch.is_grad_enabled():
             # Fisher's identity: the gradient is the posterior mean of the completions' gradients.
-            x = evidence.where(self.known, self.draw(max(count // 4, 1)))
+            x = evidence.where(self.known, self.draw(max(count // 8, 1)))
             joint = d._log_conditionals(x).where(self.solved, 0).sum(-1).mean(0)
             self.log_evidence = self.log_evidence + (joint - joint.detach()).where(
                 joint.isfinite(), 0

@@ -78,6 +78,8 @@ class FVSBNModule(AutoregressiveModule):
         torch.Size([5])
     """
 
+    _default_l1 = 0.3
+
     def __init__(self, features: int, *, context_features: int = 0, order: Order = None) -> None:
         D = checks.whole("features", features, 1)
         super().__init__(Layout.of(D, order), context_features)

@@ -71,7 +71,7 @@ class DensityModule(nn.Module):
             raise ValueError(
                 f"{name} must have shape (rows, {len(self._layout)}), found {tuple(x.shape)}"
             )
-        x = x.to(self._like)
+        x = self._layout.cast(name, x, self._like.dtype).to(self._like.device)
         self._layout.check(name, x, missing=True)
         c = self._checked_context(
             None if context is None else checks.array("context", context).detach(), True
@@ -109,6 +109,7 @@ class AutoregressiveModule(DensityModule):
     scale: Tensor
     context_loc: Tensor
     context_scale: Tensor
+    _default_l1 = 1.0
 
     def __init__(self, layout: Layout, context_features: int) -> None:
         super().__init__()
@@ -124,6 +125,9 @@ class AutoregressiveModule(DensityModule):
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         """Set starting weights from rows in the user's units and standardised contexts."""
         raise NotImplementedError
+
+    def _default_lr(self) -> float:
+        return 0.01
 
     def _log_prior(self) -> Tensor | float:
         """A term that ``fit`` adds to the total log-likelihood."""
@@ -146,15 +150,10 @@ class AutoregressiveModule(DensityModule):
 
     def _initialize(self, x: Tensor, context: Tensor | None, training: int) -> None:
         scales = [
-            _loc_and_scale(self._layout.label(column), x[:, column], variable)
-            if variable.scaled
-            else (0, 1)
-            for column, variable in enumerate(self._layout)
+            _loc_and_scale(x[:, k], v) if v.scaled else (0, 1) for k, v in enumerate(self._layout)
         ]
         if context is not None:
-            found = [
-                _loc_and_scale(f"column {k} of context", c, Real()) for k, c in enumerate(context.T)
-            ]
+            found = [_loc_and_scale(column, Real()) for column in context.T]
             self.context_loc[:], self.context_scale[:] = context.new_tensor(found).T
         self.loc[:], self.scale[:] = x.new_tensor(scales).T
         frozen = [(p, p.clone()) for p in self.parameters() if not p.requires_grad]
@@ -190,7 +189,7 @@ class AutoregressiveModule(DensityModule):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _loc_and_scale(label: str, column: Tensor, variable: Variable) -> tuple[float, float]:
+def _loc_and_scale(column: Tensor, variable: Variable) -> tuple[float, float]:
     """The centre and spread of a column's known cells. A constant column gets scale 1."""
     known = column[~column.isnan()].double()
     if not len(known):
@@ -198,17 +197,11 @@ def _loc_and_scale(label: str, column: Tensor, variable: Variable) -> tuple[floa
     if known.min() == known.max():
         return float(known[0]), 1.0
     loc, scale = float(known.mean()), float(known.std(correction=0))
-    spacing = torch.finfo(column.dtype).eps * (abs(loc) if isinstance(variable, Real) else 0)
     if isinstance(
         variable, Integer
     ):  # its first component sits on loc: give it any commonplace value
         values, counts = known.unique(return_counts=True)
         loc = float(values[counts.argmax()]) if counts.max() > 0.1 * len(known) else round(loc)
-    if scale < 8 * spacing or not math.isfinite(scale):
-        raise ValueError(
-            f"{label} varies by {scale:.3g} around {loc:.9g}, which {column.dtype} cannot resolve; "
-            "subtract the offset, or call module.double()"
-        )
     return loc, scale
 
 
@@ -243,14 +236,19 @@ def register(name: str, module: M) -> M:
         raise TypeError(f"register needs a torch.nn.Module, found {type(module).__name__}")
     if not isinstance(name, str) or "$$$" in name:
         raise ValueError(f"name must be a string without '$$$', found {name!r}")
-    store = pyro.get_param_store()
-    for key, parameter in module.named_parameters():
+    prefix = param_with_module_name(name, "")
+    own = {prefix + key: parameter for key, parameter in module.named_parameters()}
+    for key, held in pyro.get_param_store()._params.items():
+        if (
+            key.startswith(prefix)
+            and own.get(key) is not held
+            and (key not in own or own[key].requires_grad)
+        ):
+            raise ValueError(
+                f"Pyro's parameter store already holds another module named {name!r}, whose weights SVI "
+                "would train instead; use another name, or call pyro.clear_param_store()"
+            )
+    for key, parameter in own.items():
         if parameter.requires_grad:
-            key = param_with_module_name(name, key)
-            if store._params.get(key, parameter) is not parameter:
-                raise ValueError(
-                    f"Pyro's parameter store already holds another module named {name!r}, so this one "
-                    "would never be trained; use another name, or call pyro.clear_param_store()"
-                )
             pyro.param(key, parameter)
     return module

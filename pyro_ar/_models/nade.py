@@ -200,7 +200,7 @@ class NADEModule(AutoregressiveModule):
         self,
         variables: int | Sequence[Variable],
         *,
-        hidden: int = 256,
+        hidden: int = 512,
         context_features: int = 0,
         order: Order = None,
         activation: str = "relu",
@@ -212,10 +212,10 @@ class NADEModule(AutoregressiveModule):
         I, O, C = layout.inputs, layout.outputs, self.context_features  # noqa: E741
         H = checks.whole("hidden", hidden, 1)
         direct = I * O <= MAX_DEFAULT_DIRECT if direct is None else checks.flag("direct", direct)
-        std = TUNE["wstd"] / math.sqrt(len(layout) + C)
+        std = 1 / math.sqrt(len(layout) + C)
         self.input_weight = weight(I, H, std=std)
-        self.hidden_bias = weight(H, std=TUNE["cstd"])
-        self.output_weight = weight(O, H, std=TUNE["vstd"] / math.sqrt(H))
+        self.hidden_bias = weight(H, std=0.5)
+        self.output_weight = weight(O, H, std=0.01 / math.sqrt(H))
         self.output_bias = weight(O)
         self.direct_weight = weight(O, I) if direct else None
         self.context_hidden_weight = weight(C, H, std=std) if C else None
@@ -247,7 +247,7 @@ class NADEModule(AutoregressiveModule):
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         layout, z = self._layout, standardize(x, self.loc, self.scale)
-        regress = self.direct_weight is not None and layout.any_scaled and TUNE["ls"]
+        regress = self.direct_weight is not None and layout.any_scaled
         inputs = layout.encode(z) if regress else None
         for column, variable in enumerate(layout):
             own = slice(*layout.output_start[column : column + 2])
@@ -261,6 +261,11 @@ class NADEModule(AutoregressiveModule):
                 variable, z[:, column], inputs[:, earlier]
             )
 
+    def _default_lr(self) -> float:
+        # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.
+        lr = min(0.01, 0.1 / math.sqrt(len(self._layout) + self.context_features))
+        return lr if self.activation == "relu" else min(3 * lr, 0.015)
+
     def _config(self) -> dict[str, Any]:
         return {
             "variables": list(self.variables),
@@ -270,6 +275,3 @@ class NADEModule(AutoregressiveModule):
             "activation": self.activation,
             "direct": self.direct_weight is not None,
         }
-
-
-TUNE = {"wstd": 1.0, "cstd": 0.1, "vstd": 0.01, "ls": True}

@@ -98,7 +98,7 @@ class RNADEModule(NADEModule):
         self,
         features: int,
         *,
-        hidden: int = 128,
+        hidden: int = 256,
         components: int = Real.components,
         family: str = "gaussian",
         equal_weights: bool = False,

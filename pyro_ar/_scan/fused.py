@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import threading
 from typing import Any
 
@@ -18,6 +19,9 @@ from .network import Hidden, Sweep
 
 MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs more than it saves
 _pool = threading.Lock()
+# A fork leaves OpenMP's threads behind, and torch would wait for them forever in the child.
+if os.name == "posix":
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def scan(layout: Layout, activation: str, z: Tensor, layer: Hidden) -> Tensor:

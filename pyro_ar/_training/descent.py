@@ -13,8 +13,10 @@ from .._models.module import AutoregressiveModule, DensityModule
 from .rows import Batch, Rows
 from .team import Team, seeded
 
-PARTICLES, EXACT_STATES = 16, 128  # for rows with missing cells
-TUNE = dict(warm=20, ema=0.99, b2=0.999, cuts=2, cut=0.3, tol=1e-4, minsteps=50)
+PARTICLES, EXACT_STATES = 32, 128  # for rows with missing cells
+WARM_UP, AVERAGE = 20, 100  # steps
+CUTS, CUT = 2, 0.3  # how often, and by what, a plateau lowers the learning rate before the end
+PROGRESS = 1e-4  # nats a row, below which an epoch is part of a plateau
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def descend(
     try:
         with tqdm(total=settings.epochs, desc="fit", unit="epoch", disable=hidden) as bar:
             for epoch in range(settings.epochs):
-                train_nll.append(stepper.epoch(epoch, TUNE["cut"] ** cuts))
+                train_nll.append(stepper.epoch(epoch, CUT**cuts))
                 if valid is not None:
                     stepper.swap()
                     validation_nll.append(
@@ -103,7 +105,7 @@ def descend(
                     )
                     stepper.swap()
                 score = validation_nll[-1] if validation_nll else -epoch
-                waited = 0 if score < best_score - TUNE["tol"] else waited + 1
+                waited = 0 if score < best_score - PROGRESS else waited + 1
                 if score < best_score:
                     best, best_epoch, best_score = (
                         [a.clone() for a in stepper.average],
@@ -113,7 +115,7 @@ def descend(
                 bar.set_postfix(nll=f"{(validation_nll or train_nll)[-1]:.4f}", refresh=False)
                 bar.update()
                 if waited >= settings.patience:
-                    if cuts == TUNE["cuts"]:
+                    if cuts == CUTS:
                         break
                     waited, cuts = 0, cuts + 1
                     stepper.restart(best)
@@ -143,9 +145,7 @@ class _Stepper:
             {"params": self.weights, "weight_decay": settings.weight_decay / rows.count},
             {"params": [p for p in parameters if p not in penalised]},
         ]
-        self.optimizer = torch.optim.Adam(
-            groups, lr=settings.lr, betas=(0.9, TUNE["b2"]), fused=True
-        )
+        self.optimizer = torch.optim.Adam(groups, lr=settings.lr, fused=True)
         self.average = [p.detach().clone() for p in parameters]
         self.steps = 0
 
@@ -156,7 +156,7 @@ class _Stepper:
             done = (epoch + min(seen / self.rows.count, 1)) / self.settings.epochs
             self.steps += 1
             # Warm up, since Adam's first steps are full-sized; cool down before the epochs run out.
-            share = min(self.steps / TUNE["warm"], rate, 2 * (1 - done))
+            share = min(self.steps / WARM_UP, rate, 2 * (1 - done))
             nll, rows = self._step(batch, self.settings.lr * share, epoch)
             total, seen = total + nll, seen + rows
         if not seen:
@@ -178,7 +178,7 @@ class _Stepper:
                 group["lr"] = lr
             self.optimizer.step()
             torch._foreach_lerp_(
-                self.average, self.parameters, max(1 - TUNE["ema"], 9 / (8 + self.steps))
+                self.average, self.parameters, max(1 / AVERAGE, 9 / (8 + self.steps))
             )  # type: ignore[arg-type]
         return total, rows
 

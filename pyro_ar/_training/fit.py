@@ -32,7 +32,38 @@ def fit(
     patience: int | None = None,
     progress: bool = True,
 ) -> FitResult:
-    """DOC"""
+    """Fit a module in place by minibatch maximum likelihood, and leave it with its best weights.
+
+    The loss is the mean negative log-likelihood plus ``(l1 |w| + weight_decay w**2 / 2) / N``,
+    summed over the standardised weights but not the biases, for N training rows. An untouched
+    module is first initialised from the data; any other continues from its weights. NaN cells are
+    integrated out. Ctrl-C leaves the best weights so far. Under ``torchrun``, every process
+    passes the same data and takes a share of each batch.
+
+    Args:
+        module: Any module of this library. An ensemble's members are fitted one by one.
+        data: Rows (N, D) as a tensor or NumPy array, which may be memory-mapped; or a
+            ``DataLoader`` of rows or of ``(rows, context)``.
+        context: (N, C), if the module takes one.
+        validation: A fraction to hold out, rows, ``(rows, context)``, a ``DataLoader``, or None
+            to run every epoch.
+        epochs: The most passes over the data. The default is 500, or fewer if that would take
+            over 100,000 steps.
+        batch_size: The default is a loader's own, or about sqrt(N), from 32 to 1,024.
+        lr: Adam's peak learning rate. The default is near 0.01, and lower for a wide NADE.
+        weight_decay: The L2 penalty.
+        l1: The L1 penalty, or several to choose from on the validation rows. The default is 1,
+            or 0.3 for an FVSBN.
+        patience: Epochs without progress that make a plateau. The first two plateaus lower the
+            learning rate and the third stops. The default is about 150 steps, and at least 2.
+        progress: Whether to show a progress bar.
+
+    Examples:
+        >>> x = torch.randint(2, (300, 1)).expand(300, 4)  # one fair coin, copied four times
+        >>> result = ar.fit(ar.NADEModule(4, hidden=16), x, progress=False)
+        >>> round(min(result.validation_nll), 1)
+        0.7
+    """
     if not isinstance(module, DensityModule):
         raise TypeError(
             f"fit needs a pyro_ar module, such as NADEModule, found {type(module).__name__}"
@@ -46,13 +77,14 @@ def fit(
         sample = _survey(train, valid, team, held_out=isinstance(validation, numbers.Real))
         if batch_size is None and isinstance(data, DataLoader):
             batch_size = data.batch_size
-        grid = _settings(
-            module, train.count, epochs, batch_size, lr, weight_decay, l1, patience, progress
-        )
-        if len(grid) > 1 and valid is None:
+        options = train.count, epochs, batch_size, lr, weight_decay, l1, patience, progress
+        grids = [_settings(member, *options) for member in members]
+        if len(grids[0]) > 1 and valid is None:
             raise ValueError("choosing among several values of l1 needs validation rows")
-        results = []
-        for member in members:
+        results: list[FitResult] = []
+        for member, grid in zip(members, grids, strict=True):
+            if results and len(grid) > 1:  # the first member chooses for all
+                grid = [dataclasses.replace(grid[0], l1=results[0].l1)]
             fresh = team.first(member._is_fresh())
             team.share(member)
             if fresh:
@@ -60,11 +92,10 @@ def fit(
                     member._initialize(*sample)
             if any(p.requires_grad for p in member.parameters()):
                 results.append(_search(member, train, valid, grid, team))
-                grid = [dataclasses.replace(grid[0], l1=results[-1].l1)]
     if not isinstance(module, EnsembleModule):
         return results[0]
     held_out = [] if valid is None else [mean_nll(module, valid, team)]
-    return FitResult([mean_nll(module, train, team)], held_out, 0, grid[0].l1, tuple(results))
+    return FitResult([mean_nll(module, train, team)], held_out, 0, results[0].l1, tuple(results))
 
 
 def _split(
@@ -120,7 +151,7 @@ def _survey(train: Rows, valid: Rows | None, team: Team, held_out: bool) -> tupl
 
 
 def _settings(
-    module: DensityModule,
+    module: AutoregressiveModule,
     rows: int,
     epochs: Any,
     batch_size: Any,
@@ -134,14 +165,16 @@ def _settings(
     if batch_size is None:
         batch_size = min(max(2 ** round(math.log2(rows) / 2), 32), 1024)
     steps = -(-rows // checks.whole("batch_size", batch_size, 1))
-    epochs = 500 if epochs is None else checks.whole("epochs", epochs, 1)
+    epochs = min(500, -(-100_000 // steps)) if epochs is None else checks.whole("epochs", epochs, 1)
     patience = (
         max(2, -(-150 // steps)) if patience is None else checks.whole("patience", patience, 1)
     )
-    lr = 0.003 if lr is None else checks.non_negative("lr", lr)
+    lr = module._default_lr() if lr is None else checks.non_negative("lr", lr)
     if lr == 0:
         raise ValueError("lr must be positive, found 0")
-    penalties = [1.0] if l1 is None else list(l1) if isinstance(l1, Sequence) else [l1]
+    penalties = (
+        [module._default_l1] if l1 is None else list(l1) if isinstance(l1, Sequence) else [l1]
+    )
     if not penalties:
         raise ValueError("l1 is empty, expected a number or some numbers to choose from")
     weight_decay = checks.non_negative("weight_decay", weight_decay)

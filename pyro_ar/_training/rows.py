@@ -30,12 +30,14 @@ class Rows:
                 raise ValueError(f"with a DataLoader as {name}, let it yield (rows, context) pairs")
             self.index = _loader_index(data)
         else:
+            if (context is None) == bool(module.context_features):
+                module._checked_context(context, False)
             for label, array in [(name, data)] + [("context", context)] * (context is not None):
                 if not isinstance(array, Tensor | np.ndarray):
                     checks.array(label, array)
-                if array.ndim != 2 or len(array) != len(data):
-                    rows = "rows" if array is data else len(data)
-                    width = len(module._layout) if array is data else module.context_features
+                width = len(module._layout) if label == name else module.context_features
+                if array.shape[1:] != (width,) or len(array) != len(data):
+                    rows = "rows" if label == name else len(data)
                     raise ValueError(
                         f"{label} must have shape ({rows}, {width}), found {tuple(array.shape)}"
                     )
@@ -115,8 +117,11 @@ class Rows:
                 "multiprocessing_context",
             )
             options = {name: getattr(loader, name) for name in same}
+            batches = [part.tolist() for part in parts]
+            # Workers take their seeds from this, so that a loader leaves the shuffling as it is.
+            generator = torch.Generator().set_state(torch.get_rng_state())
             loader = loading.DataLoader(
-                loader.dataset, batch_sampler=[p.tolist() for p in parts], **options
+                loader.dataset, batch_sampler=batches, generator=generator, **options
             )
         for batch in loader:
             items = tuple(batch) if isinstance(batch, list | tuple) else (batch,)

@@ -1,0 +1,90 @@
+"""What the benchmarks share: their data, their arguments and their tables."""
+
+import argparse
+import gzip
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pooch
+import torch
+from torch import Tensor
+
+SPLITS = ("train", "valid", "test")
+
+
+class Data:
+    """A folder of public data sets. A missing file is downloaded, and its hash checked."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+
+    def file(self, name: str) -> Path:
+        for path in (self.folder / name, self.folder / f"{name}.gz"):
+            if path.exists():
+                return path
+        source = pooch.create(self.folder, base_url="")
+        source.load_registry(Path(__file__).with_name("registry.txt"))
+        return Path(source.fetch(name))
+
+    def binary(self, name: str) -> list[Tensor]:
+        """The standard training, validation and test rows."""
+        files = (self.file(f"binary/{name}.{split}.data") for split in SPLITS)
+        return [
+            torch.tensor(pd.read_csv(f, header=None, dtype="float32").to_numpy()) for f in files
+        ]
+
+    def mnist(self) -> list[Tensor]:
+        """50,000, 10,000 and 10,000 images, each pixel drawn once with probability grey / 255."""
+        files = (self.file(f"mnist/{part}-images-idx3-ubyte.gz") for part in ("train", "t10k"))
+        grey = np.concatenate(
+            [np.frombuffer(gzip.decompress(f.read_bytes()), np.uint8, offset=16) for f in files]
+        )
+        pixels = np.random.default_rng(0).random(len(grey)) < grey / 255
+        return list(torch.tensor(pixels).reshape(-1, 784).split([50_000, 10_000, 10_000]))
+
+    def real(self, name: str) -> np.ndarray:
+        """``red_wine``, ``white_wine`` or ``parkinsons``, with the RNADE paper's columns."""
+        if name == "parkinsons":
+            dropped = [
+                "subject#",
+                "age",
+                "sex",
+                "Jitter(%)",
+                "Jitter:DDP",
+                "Shimmer",
+                "Shimmer:DDA",
+            ]
+            return (
+                pd.read_csv(self.file("tables/parkinsons_updrs.data"))
+                .drop(columns=dropped)
+                .to_numpy()
+            )
+        file = self.file(f"tables/winequality-{name.removesuffix('_wine')}.csv")
+        return pd.read_csv(file, sep=";").drop(columns="quality").to_numpy()
+
+
+def arguments(
+    description: str | None, parts: Sequence[str], data: bool = True
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    if data:
+        parser.add_argument(
+            "--data", type=Data, required=True, metavar="DIR", help="where the data sets are kept"
+        )
+    return parser
+
+
+def show(title: str, rows: list[dict[str, Any]]) -> None:
+    """Print rows as a Markdown table."""
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [header, ["---"] * len(header), *([row.get(key, "") for key in header] for row in rows)]
+    print(
+        f"\n{title}\n",
+        *(f"| {' | '.join(map(str, line))} |" for line in lines),
+        sep="\n",
+        flush=True,
+    )
