@@ -2,7 +2,10 @@
 
 import argparse
 import gzip
-from collections.abc import Sequence
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,3 +91,36 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
         sep="\n",
         flush=True,
     )
+
+
+def hide(x: Tensor, share: float) -> Tensor:
+    """Remove a share of the cells, completely at random."""
+    return x.masked_fill(torch.rand(x.shape) < share, torch.nan)
+
+
+def timed(work: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(*args, **options), time.perf_counter() - start
+
+
+def peak_megabytes(setup: str, work: str) -> float:
+    """How far ``work`` raises a new process's resident memory above where ``setup`` left it (Linux)."""
+    code = f"""
+import pathlib, re, torch, pyro_ar as ar
+def read(field): return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+{setup}
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before = read("VmRSS")
+{work}
+print((read("VmHWM") - before) / 1024)
+"""
+    return float(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent))
+
+
+def main(description: str | None, *parts: Callable[[Data], None]) -> None:
+    """Run the parts of a benchmark that the command line asks for, each from the same seed."""
+    by_name = {part.__name__: part for part in parts}
+    args = arguments(description, list(by_name)).parse_args()
+    for name in args.only:
+        torch.manual_seed(0)
+        by_name[name](args.data)

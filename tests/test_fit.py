@@ -8,7 +8,6 @@ import pyro
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch.testing import assert_close
 from torch.utils import data as loading
 
 import pyro_ar as ar

@@ -1,6 +1,5 @@
 """What every module shares: scales, context, the order, and knowing whether it is untouched."""
 
-import math
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar

@@ -40,7 +40,7 @@ class TableDensity(DensityMixin, BaseEstimator):
         types: For some columns, a variable type or one of ``"binary"``, ``"nominal"``,
             ``"integer"`` and ``"real"``. The rest are inferred.
         conditionals: With ``edges``, as for ``BayesianNetworkModule``.
-        hidden: The number of hidden units; None for the module's default.
+        hidden: The number of hidden units; None for 256, or 64 in each node with ``edges``.
         epochs: As for ``fit``.
         l1: As for ``fit``.
         particles: For each row that scoring or imputing cannot sum exactly.
@@ -202,7 +202,9 @@ class TableDensity(DensityMixin, BaseEstimator):
                 raise ValueError("conditionals needs edges: a NADE has no nodes")
             # Labels come first, so that a missing number more often trails and drops out exactly.
             order = sorted(range(len(columns)), key=lambda k: columns[k].labels is None)
-            return NADEModule([column.variable for column in columns], order=order, **options)
+            return NADEModule(
+                [column.variable for column in columns], order=order, **{"hidden": 256} | options
+            )
         variables = {str(column.name): column.variable for column in columns}
         if len(variables) < len(columns):
             raise ValueError(

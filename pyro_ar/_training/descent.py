@@ -1,7 +1,6 @@
 """One run of minibatch descent on one model."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +12,8 @@ from .._models.module import AutoregressiveModule, DensityModule
 from .rows import Batch, Rows
 from .team import Team, seeded
 
-PARTICLES, EXACT_STATES = 32, 128  # for rows with missing cells
+PARTICLES = 32  # for a row with missing cells, unless its completions are few enough to list:
+EXACT_IN_TRAINING, EXACT_IN_VALIDATION = 64, 512
 WARM_UP, AVERAGE = 20, 100  # steps
 CUTS, CUT = 2, 0.3  # how often, and by what, a plateau lowers the learning rate before the end
 PROGRESS = 1e-4  # nats a row, below which an epoch is part of a plateau
@@ -65,7 +65,8 @@ class _Loss(nn.Module):
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
         d = self.module(context)
         if self.has_missing:
-            return -log_marginal(d, x, PARTICLES, EXACT_STATES)[0].sum()
+            states = EXACT_IN_TRAINING if torch.is_grad_enabled() else EXACT_IN_VALIDATION
+            return -log_marginal(d, x, PARTICLES, states)[0].sum()
         d._validate_args = False  # the survey has checked every row
         return -d.log_prob(x).sum()
 

@@ -1,0 +1,48 @@
+"""Find damaged digits and the pixels to blame; then use a NADE's hidden units as features."""
+
+import shared
+import torch
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import pyro_ar as ar
+
+args = shared.options(__doc__)
+x, labels, test, test_labels = shared.digits()
+nade = ar.NADEModule(64, hidden=8 if args.quick else 256, direct=False)
+ar.fit(nade, x, epochs=1 if args.quick else None, progress=False)
+d = nade.requires_grad_(False)()
+
+flipped = torch.rand(test.shape).argsort(-1) < 3  # three pixels in each digit
+damaged = test.where(~flipped, 1 - test)
+surprise = -d.log_prob_by_variable(damaged)
+scores = torch.cat([-d.log_prob(test), surprise.sum(-1)])
+print(
+    f"Damaged against whole digits, AUC: {roc_auc_score(torch.arange(len(scores)) >= len(test), scores):.3f}"
+)
+blamed = flipped.gather(-1, surprise.argmax(-1, keepdim=True))
+print(
+    f"The most surprising pixel is a flipped one in {blamed.float().mean():.0%} of the damaged digits"
+)
+
+for name, features in [("raw pixels", lambda x: x), ("hidden units", d.hidden)]:
+    search = LogisticRegressionCV(
+        Cs=[0.01, 0.1, 1],
+        l1_ratios=[0],
+        scoring="accuracy",
+        max_iter=1000,
+        use_legacy_attributes=False,
+    )
+    classifier = make_pipeline(StandardScaler(), search).fit(features(x), labels)
+    print(
+        f"Linear classifier on {name}: accuracy {classifier.score(features(test), test_labels):.3f}"
+    )
+
+panels = {
+    "Damaged digits": damaged[:16],
+    "Flipped pixels": flipped[:16].float(),
+    "Each pixel's surprise (black is 6 nats)": surprise[:16] / 6,
+}
+shared.save_digits(args.output / "anomalies.png", panels)

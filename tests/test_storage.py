@@ -1,0 +1,157 @@
+"""Saved files: round trips, damage, and the files of earlier releases."""
+
+import json
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+import pyro_ar as ar
+
+from .models import MODULES, build, randomize
+from .test_tables import EDGES, pets, quick
+
+SAVED = Path(__file__).with_name("saved")
+
+
+def network():
+    variables = {
+        "class": ar.Nominal(3),
+        "a.b": ar.Integer(low=0, components=2),
+        "c": ar.Real(components=2),
+    }
+    module = ar.BayesianNetworkModule(
+        variables,
+        [("class", "c"), ("c", "a.b")],
+        conditionals={"c": "linear"},
+        hidden=3,
+        context_features=2,
+    )
+    module.nodes[0].possible[0, 1] = False
+    return randomize(module)
+
+
+KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
+    "network": network,
+    "ensemble": lambda: ar.EnsembleModule(
+        [build(n, context_features=2) for n in ("fvsbn", "binary")]
+    ),
+}
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["pyro_ar"])
+    tensors = {key: tensor.clone() for key, tensor in safetensors.torch.load_file(path).items()}
+    change(header, header["model"]["config"], tensors)
+    safetensors.torch.save_file(tensors, path, {"pyro_ar": json.dumps(header)})
+
+
+@pytest.fixture
+def file(tmp_path):
+    ar.save(build("mixed"), tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_loaded_module_is_identical(kind, dtype, file):
+    module, context = KINDS[kind]().to(dtype), torch.randn(9, 2)
+    next(module.parameters()).requires_grad_(False)
+    x, state = module(context).sample(), torch.get_rng_state()
+    ar.save(module, str(file))
+    loaded = ar.load(file)
+    assert type(loaded) is type(module) and torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(loaded(context).log_prob(x), module(context).log_prob(x))
+    assert [p.requires_grad for p in loaded.parameters()] == [
+        p.requires_grad for p in module.parameters()
+    ]
+    ar.fit(
+        loaded, x, context=context, epochs=1, lr=1e-9, progress=False
+    )  # continues, and does not reset
+    assert_close(loaded(context).log_prob(x), module(context).log_prob(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("edges", [None, EDGES])
+def test_a_loaded_table_is_identical(edges, file):
+    table = quick(edges=edges, types={"tricks": ar.Integer(components=2)}).fit(pets())
+    ar.save(table, file)
+    loaded = ar.load(file)
+    assert loaded.get_params() == table.get_params() and loaded.types_ == table.types_
+    assert (loaded.score_samples(pets()) == table.score_samples(pets())).all()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "table", "table-network"])
+def test_files_of_format_1_still_load(kind):
+    """Never rewrite these files: they stand for what users have stored."""
+    model, case = (
+        ar.load(SAVED / f"1-{kind}.safetensors"),
+        json.loads((SAVED / "1-scores.json").read_text())[kind],
+    )
+    if kind in KINDS:
+        scores = model(torch.tensor(case["context"])).log_prob(torch.tensor(case["rows"]))
+    else:
+        scores = model.score_samples(pd.DataFrame(case["rows"]))
+    assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
+
+
+def test_a_failed_write_leaves_the_old_file_whole(file, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space left")
+
+    before = file.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        ar.save(build("fvsbn"), file)
+    assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
+
+
+def test_truncated_and_foreign_files(file):
+    content = file.read_bytes()
+    for size in (0, 5, 100, len(content) - 1):
+        file.write_bytes(content[:size])
+        with pytest.raises(ValueError, match="truncated, or is not a safetensors file"):
+            ar.load(file)
+    torch.save(build("fvsbn"), file)
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        ar.load(file)
+    safetensors.torch.save_file({"weight": torch.ones(2)}, file)
+    with pytest.raises(ValueError, match="not one written by"):
+        ar.load(file)
+
+
+@pytest.mark.parametrize(
+    "message, change",
+    [
+        ("format version 2.*newer", lambda header, *_: header.update(version=2)),
+        ("class 'Linear'", lambda header, *_: header["model"].update({"class": "Linear"})),
+        ("asks for .*10000000000.*hidden_bias", lambda _, config, __: config.update(hidden=10**10)),
+        ("asks for .*10000000000", lambda _, config, __: config.update(context_features=10**10)),
+        ("more than its tensors hold", lambda _, config, __: config.update(variables=10**12)),
+        (
+            "more than its tensors hold",
+            lambda _, config, __: config["variables"][1]["config"].update(categories=10**12),
+        ),
+        ("metadata is damaged", lambda _, config, __: config.update(surprise=1)),
+        ("'scale', found None", lambda _, __, tensors: tensors.pop("scale")),
+        ("permutation", lambda _, __, tensors: tensors["order"].fill_(9)),
+    ],
+)
+def test_metadata_that_does_not_match(file, message, change):
+    rewrite(file, change)
+    with pytest.raises(ValueError, match=message):
+        ar.load(file)
+
+
+def test_only_the_librarys_own_models_are_saved(file):
+    class Custom(ar.FVSBNModule):
+        pass
+
+    for model in (Custom(2), build("fvsbn")(), torch.nn.Linear(1, 1)):
+        with pytest.raises(TypeError, match="save"):
+            ar.save(model, file)
