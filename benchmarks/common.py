@@ -104,10 +104,11 @@ def timed(work: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, fl
 
 
 def peak_megabytes(setup: str, work: str) -> float:
-    """How far ``work`` raises a new process's resident memory above where ``setup`` left it (Linux)."""
+    """How far ``work`` raises a new process's resident memory after ``setup``, on Linux."""
     code = f"""
 import pathlib, re, torch, pyro_ar as ar
-def read(field): return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+status = pathlib.Path("/proc/self/status")
+def read(field): return int(re.search(field + r":\\s*(\\d+)", status.read_text())[1])
 {setup}
 pathlib.Path("/proc/self/clear_refs").write_text("5")
 before = read("VmRSS")

@@ -107,7 +107,8 @@ ar.posterior(d, x[:2], particles=200)
 """
     megabytes, seconds = timed(peak_megabytes, setup, "ar.posterior(d, x, particles=1000)")
     print(
-        f"\nposterior on 10,000 rows x 1,000 particles, D=64, H=256: {megabytes:.0f} MB, {seconds:.0f} s"
+        f"\nposterior on 10,000 rows x 1,000 particles, D=64, H=256: {megabytes:.0f} MB, "
+        f"{seconds:.0f} s"
     )
 
 

@@ -34,7 +34,8 @@ def queries(data: Data) -> None:
         runs.append((slow, fast))
     slow, fast = np.median(runs, 0)
     print(
-        f"\n1,000 alarm queries: pgmpy {slow:.2f} s for one node; ours {1e3 * fast:.1f} ms for all, {slow / fast:.0f}×"
+        f"\n1,000 alarm queries: pgmpy {slow:.2f} s for one node; ours {1e3 * fast:.1f} ms for "
+        f"all, {slow / fast:.0f}×"
     )
 
 

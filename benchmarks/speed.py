@@ -27,7 +27,7 @@ Work = Callable[[], Any]
 
 
 def race(rounds: int = 7, **contenders: Work) -> dict[str, float]:
-    """Each contender's median seconds. In its turn it repeats for 0.1 s, after a call to warm up."""
+    """Each contender's median seconds. In its turn it warms up, then repeats for 0.1 s."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
@@ -61,7 +61,7 @@ def nade(variable: Any, D: int, H: int, ones: float = 0.13, activation: str = "s
 
 
 def arithmetic_peak() -> float:
-    """Float32 multiply-adds a second on all threads, from a loop that never leaves its registers."""
+    """Float32 multiply-adds a second on all threads, from a loop held in registers."""
     from pyro_ar._scan.simd import BYTES, load, total
 
     @numba.njit(parallel=True)
@@ -104,7 +104,8 @@ def ratios() -> None:
         ("RNADE", nade(ar.Real(components=10), 63, 512, activation="relu"), 256, 512),
         ("Small", nade(ar.Binary(), 16, 64, 0.5), 128, 0),
     ]
-    for name, module, N, made_hidden in cases:
+
+    def compare(name: str, module: Any, N: int, made_hidden: int) -> None:
         x, plain = module().sample((N,)), Plain(module)
         variable, D, work = module.variables[0], x.shape[1], N * module.output_weight.numel()
         steps = {
@@ -123,7 +124,7 @@ def ratios() -> None:
             steps |= {"MADE": training(made, made.log_prob, x), "default module": own(default, x)}
         report(f"{name}: log_prob + backward", 3 * work, **steps)
         if name not in ("Binary, 13% ones", "RNADE"):
-            continue
+            return
         default.initialize(x)
         with torch.no_grad():
             scoring = {
@@ -153,8 +154,12 @@ def ratios() -> None:
                 **sampling,
                 **{"default module": lambda: default().sample((N,))},
             )
+
+    for case in cases:
+        compare(*case)
     show(
-        f"Each peer's time over ours, on {torch.get_num_threads()} threads; peak {peak / 1e9:.0f} G multiply-adds/s",
+        f"Each peer's time over ours, on {torch.get_num_threads()} threads; peak {peak / 1e9:.0f} "
+        "G multiply-adds/s",
         rows,
     )
 
@@ -180,7 +185,8 @@ def svi() -> None:
         ),
     )
     print(
-        f"\nA small SVI step takes {times['ours'] / times['independent']:.2f}× one with independent Bernoullis"
+        f"\nA small SVI step takes {times['ours'] / times['independent']:.2f}× one with "
+        "independent Bernoullis"
     )
 
 
@@ -198,7 +204,8 @@ def scaling() -> None:
     small, large = ar.FVSBNModule(784)(), ar.FVSBNModule(2 * 784)()
     times = race(small=lambda: small.sample((128,)), large=lambda: large.sample((128,)))
     print(
-        f"\nFVSBN sampling, from D=784 to twice that: {times['large'] / times['small']:.1f}× (D² is 4×, D³ is 8×)"
+        f"\nFVSBN sampling, from D=784 to twice that: {times['large'] / times['small']:.1f}× (D² "
+        "is 4×, D³ is 8×)"
     )
 
 

@@ -117,7 +117,8 @@ def adult(data: Data) -> None:
 def adult_time(data: Data) -> None:
     df = read_adult(data)
     print(
-        f"\nFitting adult's {len(df):,} rows took {timed(ar.TableDensity(random_state=0).fit, df)[1]:.0f} s"
+        f"\nFitting adult's {len(df):,} rows took "
+        f"{timed(ar.TableDensity(random_state=0).fit, df)[1]:.0f} s"
     )
 
 

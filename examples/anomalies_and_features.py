@@ -20,11 +20,13 @@ damaged = test.where(~flipped, 1 - test)
 surprise = -d.log_prob_by_variable(damaged)
 scores = torch.cat([-d.log_prob(test), surprise.sum(-1)])
 print(
-    f"Damaged against whole digits, AUC: {roc_auc_score(torch.arange(len(scores)) >= len(test), scores):.3f}"
+    "Damaged against whole digits, AUC: "
+    f"{roc_auc_score(torch.arange(len(scores)) >= len(test), scores):.3f}"
 )
 blamed = flipped.gather(-1, surprise.argmax(-1, keepdim=True))
 print(
-    f"The most surprising pixel is a flipped one in {blamed.float().mean():.0%} of the damaged digits"
+    f"The most surprising pixel is a flipped one in {blamed.float().mean():.0%} of the damaged "
+    "digits"
 )
 
 for name, features in [("raw pixels", lambda x: x), ("hidden units", d.hidden)]:

@@ -1,4 +1,6 @@
-"""Fit a NADE on several processes:  torchrun --standalone --nproc-per-node=2 examples/distributed.py
+"""Fit a NADE on several processes.
+
+    torchrun --standalone --nproc-per-node=2 examples/distributed.py
 
 Every process passes the same data. `fit` joins the process group and shares out each batch.
 """

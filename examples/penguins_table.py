@@ -34,5 +34,6 @@ print(
 
 ar.save(table, args.output / "penguins.safetensors")
 print(
-    f"\nMean log-likelihood after loading: {ar.load(args.output / 'penguins.safetensors').score(df):.2f}"
+    "\nMean log-likelihood after loading: "
+    f"{ar.load(args.output / 'penguins.safetensors').score(df):.2f}"
 )

@@ -26,7 +26,7 @@ def options(description: str | None) -> argparse.Namespace:
 
 
 def digits() -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """scikit-learn's 8 x 8 digits in black and white: 1,400 with labels to train on, 397 to test."""
+    """scikit-learn's 8 x 8 digits in black and white: 1,400 to train on and 397 to test."""
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     train, test = torch.randperm(len(images), generator=torch.Generator().manual_seed(0)).split(
         1400
@@ -54,7 +54,7 @@ def train(
 def importance_weighted(
     model: Callable[..., Any], guide: Callable[..., Any], x: Tensor, draws: int
 ) -> float:
-    """A lower bound on the mean log-likelihood, for a model with a latent "z" and an observed "x"."""
+    """A lower bound on the mean log-likelihood, for a latent "z" and an observed "x"."""
     particles = pyro.plate("draws", draws, dim=-2)
     q = pyro.poutine.trace(particles(guide)).get_trace(x)
     p = pyro.poutine.trace(pyro.poutine.replay(particles(model), q)).get_trace(x)

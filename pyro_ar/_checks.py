@@ -91,6 +91,14 @@ def holds(condition: Tensor) -> bool:
     return torch.jit.is_tracing() or bool(torch._is_all_true(condition))
 
 
+def has_nan(value: Tensor) -> bool:
+    """Whether any entry is NaN. A maximum finds out far sooner than ``isnan`` would."""
+    if not value.numel() or torch.jit.is_tracing():
+        return False
+    top = value.detach().amax()
+    return not holds(top == top)
+
+
 def first_failure(condition: Tensor, value: Tensor) -> tuple[int, float]:
     """The column and the value of the first cell where ``condition`` is false."""
     index = tuple((~condition).nonzero()[0].tolist())

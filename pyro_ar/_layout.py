@@ -100,7 +100,7 @@ class Layout:
         return self.rank.repeat(np.diff(self.input_start)) < outputs[:, None]
 
     def unravel(self, index: Tensor, radix: Tensor) -> Tensor:
-        """The ``index``-th (...) of the rows (..., D) whose cells take ``radix`` (..., D) values."""
+        """Row number ``index`` (...) among those whose cells take ``radix`` (..., D) values."""
         stride = radix.flip(-1).cumprod(-1).flip(-1) // radix
         return index.unsqueeze(-1) // stride % radix + torch.as_tensor(
             self.first, device=index.device
@@ -136,8 +136,8 @@ class Layout:
         if not checks.holds(fine := fine | ~torch.as_tensor(self.scaled, device=x.device)):
             column, found = checks.first_failure(fine, rows.nanmedian(0).values)
             raise ValueError(
-                f"{self.label(column)} of {name} varies around {found:.15g} more finely than {dtype} "
-                "can resolve; subtract an offset, or call module.double()"
+                f"{self.label(column)} of {name} varies around {found:.15g} more finely than "
+                f"{dtype} can resolve; subtract an offset, or call module.double()"
             )
         return cast
 

@@ -78,7 +78,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what ``save`` wrote, onto the CPU. It runs no pickle and builds only this library's classes.
+    """Read what ``save`` wrote, onto the CPU, without pickle and into this library's classes.
 
     Examples:
         >>> ar.save(ar.RNADEModule(2, components=3), tmp_path / "model.safetensors")
@@ -109,7 +109,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    """Build the model without memory for its weights, check it against the tensors, and adopt them."""
+    """Build the model without allocating weights, check it against the tensors, and adopt them."""
     if _claimed(header["model"]) > 2 * sum(tensor.numel() for tensor in tensors.values()):
         raise ValueError("its metadata asks for more than its tensors hold")
     with torch.device("meta"):
@@ -139,7 +139,7 @@ def _module(model: Any) -> DensityModule:
 
 
 def _claimed(data: Any) -> int:
-    """The columns and categories that a header counts out, which cost memory even without weights."""
+    """The columns and categories in a header, which cost memory even without weights."""
     if isinstance(data, list):
         return sum(map(_claimed, data))
     if not isinstance(data, dict):

@@ -110,7 +110,7 @@ def all_rows(variables, dtype=torch.float32):
 
 
 def brute_force(rows, log_probs, evidence):
-    """The log-evidence, and the posterior probability of each of ``rows``, for one row of evidence."""
+    """The log-evidence, and the posterior over ``rows``, for one row of evidence."""
     joint = log_probs.double().where(((rows == evidence) | evidence.isnan()).all(-1), -np.inf)
     return joint.logsumexp(0), joint.softmax(0)
 

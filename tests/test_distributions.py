@@ -241,6 +241,13 @@ def test_batched_fvsbn_weights(path):
     assert_close(d.log_prob_by_variable(x), reference.by_variable(d, x)[0].float())
 
 
+def test_fvsbn_ignores_weights_on_later_columns(path):
+    weight, junk = torch.randn(4, 4).tril(-1), torch.full((4, 4), torch.nan).triu()
+    d = ar.FVSBN(weight + junk, torch.zeros(4))
+    x = d.sample((9,))
+    assert torch.equal(d.log_prob(x), ar.FVSBN(weight, torch.zeros(4)).log_prob(x))
+
+
 def test_the_order_travels_in_the_state_dict(name):
     source, target = build(name), MODULES[name]()
     target.load_state_dict(source.state_dict())

@@ -60,7 +60,7 @@ def exact_joint(prior):
 
 
 def gaussian_prior():
-    """An RNADE that is a correlated Gaussian, with its exact posterior mean and covariance given Y."""
+    """An RNADE that is a correlated Gaussian, with its posterior mean and covariance given Y."""
     module = ar.RNADEModule(4, hidden=3, components=1, activation="sigmoid").requires_grad_(False)
     slopes = torch.diag(torch.tensor([0.8, -0.5, 0.6]), -1)
     module.output_weight.zero_()

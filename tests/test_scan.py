@@ -143,8 +143,9 @@ def test_importing_changes_no_global_state_and_loads_nothing_heavy():
     run("""
         import sys, pyro, torch
         def state():
-            return (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype(),
-                    torch.distributions.Distribution._validate_args, list(pyro.get_param_store().keys()))
+            return (torch.get_rng_state().tolist(), torch.get_num_threads(),
+                    torch.get_default_dtype(), torch.distributions.Distribution._validate_args,
+                    list(pyro.get_param_store().keys()))
         before = state()
         import pyro_ar
         assert state() == before and not {"numba", "pandas", "sklearn", "pgmpy"} & set(sys.modules)
@@ -159,7 +160,8 @@ def test_another_processor_with_nowhere_to_cache():
         from pyro_ar._scan import kernels
         module = randomize(ar.NADEModule(MIXED, hidden=45, activation="sigmoid"), 0.2)
         x = module().sample((37,))
-        assert_close(results(module, x), on_the_torch_path(results, module, x), atol=1e-4, rtol=1e-4)
+        expected = on_the_torch_path(results, module, x)
+        assert_close(results(module, x), expected, atol=1e-4, rtol=1e-4)
         assert kernels.BYTES == 128 and kernels.forward.stats.cache_path is None
         """,
         NUMBA_CPU_NAME="generic",
@@ -180,7 +182,8 @@ def test_forked_and_spawned_workers():
         torch.set_num_threads(2)
         x = torch.randint(2, (64, 30))
         expected = score(x)  # starts the threads that a fork leaves behind
-        found = list(torch.utils.data.DataLoader([x], batch_size=None, collate_fn=score, num_workers=1))
+        from torch.utils.data import DataLoader
+        found = list(DataLoader([x], batch_size=None, collate_fn=score, num_workers=1))
         found += joblib.Parallel(2)([joblib.delayed(score)(x)])
         for method in ("fork", "spawn"):
             with multiprocessing.get_context(method).Pool(1) as pool:

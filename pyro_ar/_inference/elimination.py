@@ -57,7 +57,7 @@ def eliminations(query: Query, rows: Tensor, marginals: bool) -> Iterator["Elimi
         parts = group.split(max(CHUNK_CELLS // (size + query.width), 1))
         return (Elimination(query, part, scopes, steps) for part in parts)
 
-    # Rows share a contraction if they can, with evidence as indicators; else it takes one a pattern.
+    # Rows share one contraction, with evidence as indicators, or failing that one for each pattern.
     for group in _alike(rows, blocked):
         wanted = ~blocked if marginals else query.relevant
         if together := attempt(group, wanted):
@@ -83,7 +83,8 @@ def _plan(scopes: tuple[Scope, ...], states: tuple[int, ...]) -> tuple[list[Step
     equation = ",".join("".join(map(opt_einsum.get_symbol, scope)) for scope in scopes) + "->"
     shapes = [tuple(states[column] for column in scope) for scope in scopes]
     path, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize="greedy")
-    live, steps = list(enumerate(scopes)), []
+    live = list(enumerate(scopes))
+    steps: list[Step] = []
     for positions in path:
         operands = [live.pop(k) for k in sorted(positions, reverse=True)]
         scope = {column for _, own in operands for column in own}

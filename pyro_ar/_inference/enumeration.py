@@ -10,7 +10,7 @@ from .query import CHUNK_CELLS, Query, Solution, tally
 
 
 def completions(query: Query, cells: Tensor) -> Tensor:
-    """The number (N,) of joint values of the unknowns among ``cells`` (N, D); it may be infinite."""
+    """The number (N,) of joint values of the unknowns among ``cells`` (N, D), or infinity."""
     states = torch.as_tensor(query.layout.states, dtype=torch.float64, device=cells.device)
     return states.where(states > 0, math.inf).where(cells & ~query.known, 1).prod(-1)
 
@@ -26,7 +26,7 @@ def enumerations(query: Query, rows: Tensor, solved: Tensor) -> Iterator["Enumer
 
 
 class Enumeration(Solution):
-    """Rows with different patterns share one flat list of completions, and so one call of the model."""
+    """Rows with different patterns share one flat list of completions, and one model call."""
 
     def __init__(self, query: Query, rows: Tensor, solved: Tensor) -> None:
         self.layout, self.rows, self.solved = query.layout, rows, solved

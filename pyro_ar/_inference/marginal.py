@@ -48,7 +48,7 @@ class NanMasked(RowDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Complete rows (*sample_shape, *batch_shape, D)."""
-        return self.base_dist.expand(self.batch_shape).sample(sample_shape)
+        return self.base_dist.expand(self.batch_shape).sample(tuple(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density (...) of the known cells of rows (..., D)."""

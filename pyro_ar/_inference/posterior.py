@@ -65,7 +65,8 @@ class Posterior:
         variable, start = self._layout.variables[column], moment_start(self._layout)
         if variable.states is None:
             raise ValueError(
-                f"probs needs a finite variable, but {self._layout.label(column)} is {variable}; use mean or sample"
+                f"probs needs a finite variable, but {self._layout.label(column)} is {variable}; "
+                "use mean or sample"
             )
         probs = self._moments[:, start[column] : start[column + 1]].reshape(
             *self._shape, variable.states
@@ -85,7 +86,7 @@ class Posterior:
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Complete rows (*sample_shape, ..., D) that keep the known cells. It reruns the inference."""
+        """Complete rows (*sample_shape, ..., D) with the known cells. It reruns the inference."""
         self._require_possible(self.log_evidence.flatten(), torch.arange(self._shape.numel()))
         count, rows = math.prod(sample_shape), self._shape.numel()
         x = self._x.new_empty(count, rows, len(self._layout))
@@ -152,8 +153,8 @@ class Posterior:
     def _require_possible(log_evidence: Tensor, rows: Tensor) -> None:
         if len(impossible := (log_evidence == -math.inf).nonzero()):
             raise ValueError(
-                f"cannot sample: the evidence of row {int(rows[int(impossible[0])])} has probability zero, "
-                "or, if it is not exact, is too rare for any particle to meet"
+                f"cannot sample: the evidence of row {int(rows[int(impossible[0])])} has "
+                "probability zero, or, if it is not exact, is too rare for any particle to meet"
             )
 
 
@@ -169,7 +170,7 @@ def posterior(d: Density, evidence: Tensor, *, particles: int = PARTICLES) -> Po
     """The distribution of the unknown cells of each row, given its known ones.
 
     It is exact where the unknowns are finite and few, or a Bayesian network can eliminate them,
-    and otherwise comes from sequential Monte Carlo. It warns if a row has under 100 effective draws.
+    and otherwise comes from sequential Monte Carlo. Under 100 effective draws get a warning.
 
     Args:
         d: Any model or ensemble of this library. Its batch shape broadcasts with the rows.
@@ -193,9 +194,9 @@ def posterior(d: Density, evidence: Tensor, *, particles: int = PARTICLES) -> Po
         )
     if (low := result.ess < LOW_ESS).any():
         warnings.warn(
-            f"the effective sample size is below {LOW_ESS} in {int(low.sum())} of {low.numel()} rows "
-            f"(lowest {float(result.ess.min()):.1f}), too low to trust; raise particles, or fit a model "
-            "whose order puts the known cells first",
+            f"the effective sample size is below {LOW_ESS} in {int(low.sum())} of {low.numel()} "
+            f"rows (lowest {float(result.ess.min()):.1f}), too low to trust; raise particles, or "
+            "fit a model whose order puts the known cells first",
             stacklevel=2,
         )
     return result

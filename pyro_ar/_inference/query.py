@@ -48,7 +48,7 @@ class Query:
 
 
 class Solution(ABC):
-    """The posterior of R rows over their ``solved`` cells, on which no other cell has any bearing."""
+    """The posterior of R rows over their ``solved`` cells, on which no other cell bears."""
 
     rows: Tensor  # (R,)
     solved: Tensor  # (R, D), including the known cells

@@ -53,7 +53,7 @@ class RowDistribution(TorchDistribution):
         values = values.reshape(-1, *[1] * len(self.batch_shape), len(radix))
         return values.expand(-1, *self.batch_shape, -1) if expand else values
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:  # type: ignore[override]
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         """A copy with a larger ``batch_shape``. It shares the weights, and does not expand them."""
         new, old = copy.copy(self), self.batch_shape
         new._batch_shape = torch.Size(batch_shape)
@@ -109,10 +109,11 @@ class Density(RowDistribution):
         for name, constraint in self.arg_constraints.items():
             if (tensor := getattr(self, name)) is not None:
                 setattr(new, name, function(tensor, constraint.event_dim))
+        new._like = getattr(new, next(iter(self.arg_constraints)))
         return new
 
     def _select(self, batch_shape: torch.Size, rows: Tensor) -> Self:
-        """The distributions at flat positions ``rows`` of ``batch_shape``, batched like ``rows``."""
+        """The distributions at the flat positions ``rows`` of ``batch_shape``."""
 
         def select(tensor: Tensor, event_dim: int) -> Tensor:
             batch, event = (
@@ -139,7 +140,7 @@ class Density(RowDistribution):
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        make_picklable([self._like, *(tensor for tensor, _ in self._tensors())])
+        make_picklable(tensor for tensor, _ in self._tensors())
         return self.__dict__
 
 
@@ -221,12 +222,13 @@ class Autoregressive(Density):
             batches.append(tensor.shape[: -len(event_shape)])
         return checks.broadcast("the parameters", *batches)
 
-    def _refuse_nan(self, **tensors: Tensor | None) -> None:
-        for name, tensor in tensors.items() if self._validate_args else ():
-            if (
-                tensor is not None
-                and tensor.numel()
-                and not checks.holds(~tensor.detach().amax().isnan())
+    def _refuse_nan(self, direct: str) -> None:
+        """With validation on, refuse NaN in a parameter, bar the ignored entries of ``direct``."""
+        for name in self.arg_constraints if self._validate_args else ():
+            if (tensor := getattr(self, name)) is None or not checks.has_nan(tensor):
+                continue
+            if name != direct or checks.has_nan(
+                tensor.where(self._layout.precedes(tensor.device), 0)
             ):
                 raise ValueError(f"{name} holds NaN")
 

@@ -71,6 +71,7 @@ class Ensemble(Density):
     def _map(self, function: TensorMap) -> Self:
         new = copy.copy(self)
         new.members = tuple(member._map(function) for member in self.members)
+        new._like = new.members[0]._like
         return new
 
 
@@ -81,8 +82,8 @@ class EnsembleModule(DensityModule):
         members: Modules that agree on each column's support and on ``context_features``.
 
     Examples:
-        >>> ensemble = ar.EnsembleModule([ar.NADEModule(5, order=torch.randperm(5)) for _ in range(4)])
-        >>> ensemble().sample((2,)).shape
+        >>> members = [ar.NADEModule(5, order=torch.randperm(5)) for _ in range(4)]
+        >>> ar.EnsembleModule(members)().sample((2,)).shape
         torch.Size([2, 5])
     """
 
@@ -143,7 +144,7 @@ def _support(variable: Variable) -> object:
     return Real if isinstance(variable, Real) else variable
 
 
-def _agreeing(members: Iterable[Any], kind: type, noun: str) -> tuple[Any, ...]:
+def _agreeing(members: Iterable[Any], kind: Any, noun: str) -> tuple[Any, ...]:
     if not isinstance(members, Iterable):
         raise TypeError(f"members must be a list of {noun}s, found {type(members).__name__}")
     if not (members := tuple(members)):

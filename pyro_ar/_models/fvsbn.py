@@ -50,7 +50,7 @@ class FVSBN(Autoregressive):
         self._like = weight
         batch_shape = self._keep(weight=(weight, (D, D)), bias=(bias, (D,)))
         super().__init__(Layout.of(D, order), batch_shape, validate_args)
-        self._refuse_nan(weight=weight, bias=bias)
+        self._refuse_nan("weight")
 
     def _log_conditionals(self, x: Tensor) -> Tensor:
         logits = self.bias + direct_terms(self._layout, self.weight, x)

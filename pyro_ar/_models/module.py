@@ -72,14 +72,16 @@ class DensityModule(nn.Module):
             )
         x = self._layout.cast(name, x, self._like.dtype).to(self._like.device)
         self._layout.check(name, x, missing=True)
-        c = self._checked_context(
-            None if context is None else checks.array("context", context).detach(), True
-        )
-        if c is not None and c.shape[:-1] != x.shape[:-1]:
+        if context is None:
+            return x, self._checked_context(None, True)
+        c = checks.array("context", context).detach()
+        self._checked_context(c, True)
+        if c.shape[:-1] != x.shape[:-1]:
             raise ValueError(
-                f"context must have a row for each of the {len(x)} in {name}, found shape {tuple(c.shape)}"
+                f"context must have a row for each of the {len(x)} in {name}, found shape "
+                f"{tuple(c.shape)}"
             )
-        return x, c if c is None else c.to(x)
+        return x, Layout.of([Real()] * c.shape[1], None).cast("context", c, x.dtype).to(x.device)
 
     def _checked_context(self, context: Tensor | None, validate: bool) -> Tensor | None:
         if context is None:
@@ -165,13 +167,13 @@ class AutoregressiveModule(DensityModule):
         self._birthmark = None if self.scale.is_meta else self._fingerprint()
 
     def _is_fresh(self) -> bool:
-        """Whether nothing has set, loaded or trained the weights. No flag could see an optimiser."""
+        """Whether nothing has set, loaded or trained the weights. A flag would miss SVI."""
         return self._birthmark == self._fingerprint()
 
     def _fingerprint(self) -> int:
         checksum = 0
         for tensor in [*self.parameters(), *self.buffers()]:
-            checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy(), checksum)
+            checksum = zlib.crc32(tensor.detach().cpu().float().contiguous().numpy().data, checksum)
         return checksum
 
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
@@ -227,7 +229,8 @@ def register(name: str, module: M) -> M:
         >>> def model(x):
         ...     with pyro.plate("rows", len(x)):
         ...         pyro.sample("x", ar.register("nade", nade)(), obs=x)
-        >>> svi = pyro.infer.SVI(model, lambda x: None, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+        >>> elbo = pyro.infer.Trace_ELBO()
+        >>> svi = pyro.infer.SVI(model, lambda x: None, pyro.optim.Adam({}), elbo)
         >>> svi.step(torch.ones(8, 4)) > svi.step(torch.ones(8, 4))
         True
     """
@@ -244,8 +247,9 @@ def register(name: str, module: M) -> M:
             and (key not in own or own[key].requires_grad)
         ):
             raise ValueError(
-                f"Pyro's parameter store already holds another module named {name!r}, whose weights SVI "
-                "would train instead; use another name, or call pyro.clear_param_store()"
+                f"Pyro's parameter store already holds another module named {name!r}, whose "
+                "weights SVI would train instead; use another name, or call "
+                "pyro.clear_param_store()"
             )
     for key, parameter in own.items():
         if parameter.requires_grad:

@@ -98,9 +98,7 @@ class NADE(Autoregressive):
             scale=(input_weight.new_ones(D) if scale is None else scale, (D,)),
         )
         super().__init__(layout, batch_shape, validate_args)
-        self._refuse_nan(
-            **self._layer._asdict(), output_bias=output_bias, direct_weight=direct_weight, loc=loc
-        )
+        self._refuse_nan("direct_weight")
         if self._validate_args and scale is not None and not checks.holds(self._units[1] > 0):
             column, found = checks.first_failure(self._units[1] > 0, self._units[1])
             raise ValueError(f"column {column} of scale holds {found}, expected a positive number")

@@ -32,7 +32,8 @@ class BayesianNetworkModule(AutoregressiveModule):
     Examples:
         >>> variables = {"smokes": ar.Binary(), "age": ar.Integer(low=0), "pressure": ar.Real()}
         >>> edges = [("smokes", "pressure"), ("age", "pressure")]
-        >>> ar.BayesianNetworkModule(variables, edges, conditionals={"pressure": "linear"}).conditionals
+        >>> kinds = {"pressure": "linear"}
+        >>> ar.BayesianNetworkModule(variables, edges, conditionals=kinds).conditionals
         {'smokes': 'table', 'age': 'neural', 'pressure': 'linear'}
     """
 
@@ -79,7 +80,8 @@ class BayesianNetworkModule(AutoregressiveModule):
             >>> model = DiscreteBayesianNetwork()
             >>> model.add_node("coin")
             >>> model.add_cpds(TabularCPD("coin", 2, [[0.25], [0.75]]))
-            >>> ar.posterior(ar.BayesianNetworkModule.from_pgmpy(model)(), torch.tensor([torch.nan])).mean
+            >>> d = ar.BayesianNetworkModule.from_pgmpy(model)()
+            >>> ar.posterior(d, torch.tensor([torch.nan])).mean
             tensor([0.7500])
         """
         if not hasattr(model, "get_cpds") or not all(

@@ -15,7 +15,7 @@ from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._scan.network import linear
-from .._variables import Binary, Mixture, Nominal, Variable, standardize
+from .._variables import Binary, Integer, Mixture, Nominal, Variable, standardize
 from .base import TensorMap
 
 
@@ -39,9 +39,8 @@ class Node(ABC):
 
     def map(self, function: TensorMap) -> Self:
         tensors = ((name, getattr(self, name), dim) for name, dim in self.event_dims.items())
-        return dataclasses.replace(
-            self, **{name: function(t, dim) for name, t, dim in tensors if t is not None}
-        )  # type: ignore[arg-type]
+        mapped: Any = {name: function(t, dim) for name, t, dim in tensors if t is not None}
+        return dataclasses.replace(self, **mapped)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +138,7 @@ class Fixed(Node):
 class NodeDistribution(TorchDistribution):
     """One node given its parents' values, as a scalar distribution for a Pyro site."""
 
-    arg_constraints: ClassVar = {}  # type: ignore[misc]
+    arg_constraints: ClassVar = {}
 
     def __init__(
         self,
@@ -160,17 +159,15 @@ class NodeDistribution(TorchDistribution):
         variable = self.node.variable
         if isinstance(variable, Binary):
             return constraints.boolean
-        if variable.states is not None:
-            return constraints.integer_interval(
-                variable.first, variable.first + variable.states - 1
-            )
+        if isinstance(variable, Nominal):
+            return constraints.integer_interval(0, variable.categories - 1)
         return (
             constraints.integer_interval(*variable.bounds)
-            if variable.discrete
+            if isinstance(variable, Integer)
             else constraints.real
-        )  # type: ignore[attr-defined]
+        )
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "NodeDistribution":  # type: ignore[override]
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "NodeDistribution":
         return NodeDistribution(
             self.name, self.node, self.parents, torch.Size(batch_shape), self._like
         )

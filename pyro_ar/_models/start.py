@@ -5,19 +5,12 @@ from torch import Tensor
 
 from .._variables import Real, Variable
 
-MAX_REGRESSORS = 512  # least squares costs their cube
+MAX_REGRESSORS, MAX_ROWS = 64, 8192  # each column's least squares costs rows x regressors**2
 
 
 def marginal(variable: Variable, z: Tensor) -> Tensor:
     """Outputs (O,) that match the known cells of a standardised column (N,)."""
     return variable.start(z[~z.isnan()])
-
-
-def moments(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Inputs (N, I) in float64, with unknown cells at their column's mean, and the means."""
-    inputs = inputs.double()
-    mean = inputs.nanmean(0).nan_to_num()
-    return inputs.where(~inputs.isnan(), mean), mean
 
 
 def regression(variable: Variable, z: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,8 +24,10 @@ def regression(variable: Variable, z: Tensor, inputs: Tensor) -> tuple[Tensor, T
     rows, width = int(known.sum()), inputs.shape[1]
     if not isinstance(variable, Real) or not 0 < width <= min(MAX_REGRESSORS, rows // 4):
         return marginal(variable, z), weight
-    design, mean = moments(inputs[known])
-    design, target = design - mean, z[known].double()
+    chosen = known.nonzero()[:: -(-rows // MAX_ROWS), 0]
+    design, target = inputs[chosen].double(), z[chosen].double()
+    mean = design.nanmean(0).nan_to_num()
+    design = (design - mean).nan_to_num()  # an unknown cell counts as its column's mean
     ridge = torch.eye(width, dtype=design.dtype, device=z.device)
     gram, pull = design.T @ design, design.T @ target
     slope = torch.linalg.solve(gram + ridge, pull)

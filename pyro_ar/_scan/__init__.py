@@ -41,7 +41,7 @@ def _unwrap(*tensors: Tensor) -> tuple[list[Tensor], frozenset[str]]:
 
 
 def _path(matrices: list[Tensor], vectors: list[Tensor]) -> ModuleType:
-    """The fused path wherever it can serve: plain CPU floats, with one set of weights for all rows."""
+    """The fused path wherever it can serve: plain CPU floats, and weights shared by all rows."""
     dtype = vectors[0].dtype
     fits = (
         not runtime.is_transformed()

@@ -42,7 +42,7 @@ class _Scan(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         z, W, c, V = ctx.saved_tensors
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, None, *_differentiable_backward(ctx, grad)
@@ -152,11 +152,11 @@ def _rows(tensor: Tensor, batch: torch.Size) -> np.ndarray:
 def _threads(work: int) -> int:
     if work < MIN_THREADED_WORK or runtime.was_forked():
         return 1
-    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
 def _run(kernel: Any, tasks: int, *args: Any) -> None:
-    """Run every task: on Numba's threads if they are free, since not all its pools are reentrant."""
+    """Run every task, on Numba's threads only if they are free: some pools are not reentrant."""
     if tasks > 1 and _pool.acquire(blocking=False):
         threads = torch.get_num_threads()
         try:

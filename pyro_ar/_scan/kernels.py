@@ -5,6 +5,7 @@ so do ``slots``, ``loc`` and ``scale``. Nothing here checks an index: ``Layout.s
 slots, and ``fused`` checks the shapes.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +28,8 @@ helper = numba.njit(forceinline=True, error_model="numpy", _nrt=False, no_cpytho
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """Compile on first use, and keep the result on disk if there is anywhere to keep it."""
     compiled = numba.njit(nogil=True, error_model="numpy", parallel=parallel)(function)
-    try:
+    with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles anew
         compiled.enable_caching()
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        pass
     return compiled
 
 
@@ -151,7 +150,7 @@ def backward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
     )
 
     # An event is an input that changes a row's state. Entry e of the tape is the activation after
-    # event e, the first T entries are the starting ones, and position k's events end at stop[k + 1].
+    # event e, the first T entries are the initial ones, and position k's events end at stop[k + 1].
     size = T * (D + 1) + 1
     row, slot, before = np.zeros(size, np.int64), np.zeros(size, np.int64), np.empty(size, np.int64)
     value, stop, latest = np.empty(size, W.dtype), np.full(D + 1, T), np.empty(T, np.int64)

@@ -28,5 +28,5 @@ class Sweep(NamedTuple):
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """``x`` (..., I) times ``weight`` (..., I, O), without copying a batched weight for each row."""
+    """``x`` (..., I) times ``weight`` (..., I, O), never copying a batched weight for each row."""
     return x @ weight if weight.dim() == 2 else torch.einsum("...i,...io->...o", x, weight)

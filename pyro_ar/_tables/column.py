@@ -58,8 +58,9 @@ class Column:
             if value not in code:
                 known = ", ".join(map(repr, list(code)[:8])) + ", ..." * (len(code) > 8)
                 raise ValueError(
-                    f"column {self.name!r} has the unseen label {value!r}, where fit saw {known}; correct it, "
-                    "set it to NaN, or refit with it among the categories of a categorical dtype or with types="
+                    f"column {self.name!r} has the unseen label {value!r}, where fit saw {known}; "
+                    "correct it, set it to NaN, or refit with it among the categories of a "
+                    "categorical dtype or with types="
                 )
         return [code[value] for value in found]
 
@@ -67,14 +68,15 @@ class Column:
         for value in found:
             if not values.is_number(value):
                 raise ValueError(
-                    f"column {self.name!r} is numeric but holds {value!r}; convert text with pd.to_numeric, "
-                    "and write missing cells as NaN"
+                    f"column {self.name!r} is numeric but holds {value!r}; convert text with "
+                    "pd.to_numeric, and write missing cells as NaN"
                 )
         numbers = np.array(found, dtype=float)
         if not (valid := self.variable.contains(torch.from_numpy(numbers)).numpy()).all():
             raise ValueError(
-                f"column {self.name!r} holds {numbers[~valid][0]:.15g}, expected {self.variable.expects()}; "
-                "correct it, set it to NaN, or fit with a wider type in types="
+                f"column {self.name!r} holds {numbers[~valid][0]:.15g}, expected "
+                f"{self.variable.expects()}; correct it, set it to NaN, or fit with a wider type "
+                "in types="
             )
         return numbers
 

@@ -202,9 +202,8 @@ class TableDensity(DensityMixin, BaseEstimator):
                 raise ValueError("conditionals needs edges: a NADE has no nodes")
             # Labels come first, so that a missing number more often trails and drops out exactly.
             order = sorted(range(len(columns)), key=lambda k: columns[k].labels is None)
-            return NADEModule(
-                [column.variable for column in columns], order=order, **{"hidden": 256} | options
-            )
+            options.setdefault("hidden", 256)
+            return NADEModule([column.variable for column in columns], order=order, **options)
         variables = {str(column.name): column.variable for column in columns}
         if len(variables) < len(columns):
             raise ValueError(
@@ -302,11 +301,13 @@ def _check_frame(df: Any, needed: Iterable[Any]) -> None:
         raise TypeError(f"expected a pandas DataFrame, found {type(df).__name__}")
     if df.columns.has_duplicates:
         raise ValueError(
-            f"column {df.columns[df.columns.duplicated()].tolist()[0]!r} is repeated; rename or drop one"
+            f"column {df.columns[df.columns.duplicated()].tolist()[0]!r} is repeated; rename or "
+            "drop one"
         )
     if absent := [name for name in needed if name not in df.columns]:
         raise ValueError(
-            f"column {absent[0]!r} is missing from the frame; add it, filled with NaN if it is unknown"
+            f"column {absent[0]!r} is missing from the frame; add it, filled with NaN if it is "
+            "unknown"
         )
 
 

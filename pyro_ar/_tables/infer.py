@@ -56,7 +56,8 @@ def infer(name: Any, series: pd.Series, asked: Variable | str | None) -> Column:
         labels = list(range(count))
     if count and count != len(labels):
         raise ValueError(
-            f"types makes column {name!r} {asked}, but it has {len(labels)} labels; use 'nominal' to count them"
+            f"types makes column {name!r} {asked}, but it has {len(labels)} labels; use 'nominal' "
+            "to count them"
         )
     variable = (
         asked
@@ -78,20 +79,22 @@ def _refuse_unusable(name: Any, found: list[Any], guess: bool) -> None:
     dates = [value for value in text if guess and DATE.fullmatch(value.strip())]
     if any(isinstance(value, TIMES) for value in found) or 2 * len(dates) > len(found):
         raise ValueError(
-            f"column {name!r} holds dates or times, such as {(dates or found)[0]!r}; drop it, or turn it into "
-            "numbers or labels such as the year or the weekday"
+            f"column {name!r} holds dates or times, such as {(dates or found)[0]!r}; drop it, or "
+            "turn it into numbers or labels such as the year or the weekday"
         )
     for value in found:
         if not isinstance(value, str | int | float | pd.Interval):
             raise ValueError(
-                f"column {name!r} holds a {type(value).__name__}, {value!r}; convert it to numbers or strings"
+                f"column {name!r} holds a {type(value).__name__}, {value!r}; convert it to numbers "
+                "or strings"
             )
     other = [value for value in text if not NUMBER.fullmatch(value.strip())]
     numbers = sum(map(values.is_number, found)) + len(text) - len(other)
     if guess and text and numbers > max(len(other), 1):
         raise ValueError(
-            f"column {name!r} holds numbers as text, such as {(other or text)[0]!r}; read it with na_values= or "
-            f"decimal=, or convert it with pd.to_numeric; if they are labels, pass types={{{name!r}: 'nominal'}}"
+            f"column {name!r} holds numbers as text, such as {(other or text)[0]!r}; read it with "
+            "na_values= or decimal=, or convert it with pd.to_numeric; if they are labels, pass "
+            f"types={{{name!r}: 'nominal'}}"
         )
 
 
@@ -114,8 +117,8 @@ def _warn_of_near_twins(name: Any, labels: list[Any]) -> None:
             and (twin := first.setdefault(label.strip().casefold(), label)) != label
         ):
             warnings.warn(
-                f"column {name!r} has the labels {twin!r} and {label!r}, which differ only in case or spaces and "
-                "are kept apart; to merge them use .str.strip().str.lower()",
+                f"column {name!r} has the labels {twin!r} and {label!r}, which differ only in case "
+                "or spaces and are kept apart; to merge them use .str.strip().str.lower()",
                 stacklevel=5,
             )
             return

@@ -22,7 +22,7 @@ def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
 
 
 def plain(value: Any) -> Any:
-    """A Python scalar, and an ``int`` where it is whole, as an integer is after a hole made it a float."""
+    """A Python scalar; an ``int`` if it is whole, since a hole turns integers into floats."""
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
     if isinstance(value, decimal.Decimal):
@@ -39,7 +39,7 @@ def is_number(value: Any) -> bool:
 
 
 def to_dtype(values: np.ndarray, dtype: Any) -> Any:
-    """Objects (None where missing) as a Series of ``dtype``, or the nearest dtype that holds them."""
+    """Objects (None where missing) as a Series of ``dtype``, or the nearest that holds them."""
     series = pd.Series(values, dtype=object)
     if isinstance(dtype, pd.CategoricalDtype):
         new = [value for value in series.dropna().unique() if value not in dtype.categories]

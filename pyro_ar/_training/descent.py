@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +76,7 @@ def mean_nll(module: DensityModule, rows: Rows, team: Team) -> float:
     """The mean loss, with a fixed seed where missing cells make it an estimate."""
     loss, total, count = _Loss(module, rows.has_missing), 0.0, 0
     with torch.no_grad(), seeded(0, module._like):
-        for batch in rows.batches(None, team.rank, team.size):
+        for batch in rows.batches(None, team):
             total, count = total + float(loss(*batch)), count + len(batch[0])
     total, rows_seen = team.total(total, count)
     return total / rows_seen
@@ -142,7 +143,7 @@ class _Stepper:
         self.loss = team.parallel(_Loss(module, rows.has_missing))
         self.weights = [p for p in module._weights() if p.requires_grad]
         penalised = set(self.weights)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": self.weights, "weight_decay": settings.weight_decay / rows.count},
             {"params": [p for p in parameters if p not in penalised]},
         ]
@@ -153,7 +154,7 @@ class _Stepper:
     def epoch(self, epoch: int, rate: float) -> float:
         """Pass once over the rows at this share of the learning rate, and return the mean loss."""
         total, seen, team = 0.0, 0.0, self.team
-        for batch in self.rows.batches(self.settings.batch_size, team.rank, team.size):
+        for batch in self.rows.batches(self.settings.batch_size, team):
             done = (epoch + min(seen / self.rows.count, 1)) / self.settings.epochs
             self.steps += 1
             # Warm up, since Adam's first steps are full-sized; cool down before the epochs run out.
@@ -178,9 +179,9 @@ class _Stepper:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
-            torch._foreach_lerp_(
-                self.average, self.parameters, max(1 / AVERAGE, 9 / (8 + self.steps))
-            )  # type: ignore[arg-type]
+            # Early on, average over the latest tenth of the steps, so as not to lag behind.
+            for average, parameter in zip(self.average, self.parameters, strict=True):
+                average.lerp_(parameter, max(1 / AVERAGE, 9 / (8 + self.steps)))
         return total, rows
 
     def swap(self) -> None:
@@ -203,7 +204,8 @@ def _assign(targets: list[nn.Parameter] | list[Tensor], values: list[Tensor]) ->
 def _finite(loss: float, which: str, epoch: int) -> float:
     if not math.isfinite(loss):
         raise ValueError(
-            f"the {which} loss became non-finite ({loss}) in epoch {epoch}, and the module keeps its last "
-            "good weights; try a lower lr, and look for extreme values or rows that the model rules out"
+            f"the {which} loss became non-finite ({loss}) in epoch {epoch}, and the module keeps "
+            "its last good weights; try a lower lr, and look for extreme values or rows that the "
+            "model rules out"
         )
     return loss

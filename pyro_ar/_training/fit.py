@@ -68,7 +68,7 @@ def fit(
         raise TypeError(
             f"fit needs a pyro_ar module, such as NADEModule, found {type(module).__name__}"
         )
-    members = list(module.members) if isinstance(module, EnsembleModule) else [module]
+    members: list[Any] = list(module.members) if isinstance(module, EnsembleModule) else [module]
     if not any(p.requires_grad for p in module.parameters()):
         raise ValueError("the module has no parameter to fit: all are frozen")
     team = Team(module._like.device)
@@ -107,7 +107,8 @@ def _split(
     if isinstance(validation, numbers.Real):
         if not 0 < float(validation) < 1:
             raise ValueError(
-                f"a validation fraction must be between 0 and 1, found {validation}; None holds nothing out"
+                f"a validation fraction must be between 0 and 1, found {validation}; None holds "
+                "nothing out"
             )
         return rows.split(float(validation))
     pair = (

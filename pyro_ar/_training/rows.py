@@ -11,6 +11,7 @@ from torch.utils import data as loading
 
 from .. import _checks as checks
 from .._models.module import DensityModule
+from .team import Team
 
 Batch = tuple[Tensor, Tensor | None]  # rows and their contexts
 CHUNK_CELLS = 2**19  # read at a time outside training steps
@@ -49,8 +50,8 @@ class Rows:
         """A random split into training and validation rows."""
         if self.index is None:
             raise ValueError(
-                "a fraction cannot be held out of a DataLoader with an iterable dataset or a custom "
-                "sampler; pass validation rows, another DataLoader, or validation=None"
+                "a fraction cannot be held out of a DataLoader with an iterable dataset or a "
+                "custom sampler; pass validation rows, another DataLoader, or validation=None"
             )
         if self.count < 2:
             raise ValueError(f"too few rows to fit: found {self.count}, expected at least 2")
@@ -62,7 +63,7 @@ class Rows:
         return parts
 
     def survey(self) -> Batch:
-        """Check and count every row. Return them all, or a uniform sample if there are very many."""
+        """Check and count every row. Return them all, or a uniform sample of very many."""
         limit = min(SAMPLE_ROWS, max(SAMPLE_CELLS // self.module._layout.inputs, 1024))
         kept: list[tuple[Tensor, ...]] = []
         generator, self.count, held = torch.Generator().manual_seed(0), 0, 0
@@ -79,15 +80,16 @@ class Rows:
         _, x, *contexts = _lowest(kept, limit)
         return x, contexts[0] if contexts else None
 
-    def batches(self, size: int | None, rank: int, ranks: int) -> Iterator[Batch]:
-        """This rank's share of each shuffled batch; or, with no ``size``, of each chunk in order."""
+    def batches(self, size: int | None, team: Team) -> Iterator[Batch]:
+        """This rank's share of each shuffled batch or, with no ``size``, of each chunk."""
+        rank, ranks = team.rank, team.size
         if self.index is None:
             parts = None
         elif size is None:
             parts = self._chunks()
         else:  # equal sizes, since Adam would take a full step on a last batch of one row
             steps = max(min(-(-self.count // size), self.count // ranks), 1)
-            parts = self.index[torch.randperm(self.count)].tensor_split(steps)
+            parts = self.index[team.shuffle(self.count)].tensor_split(steps)
         shares = (
             None if parts is None else [part[rank::ranks] for part in parts if len(part) > rank]
         )
@@ -146,7 +148,7 @@ def _lowest(parts: list[tuple[Tensor, ...]], limit: int) -> tuple[Tensor, ...]:
 
 
 def _loader_index(loader: Any) -> Tensor | None:
-    """The rows that a loader visits, if it visits each once and ``fit`` can therefore batch them."""
+    """The rows that a loader visits, if it visits each once, so that ``fit`` can batch them."""
     if isinstance(loader.dataset, loading.IterableDataset) or loader.batch_size is None:
         return None
     sampler, size = loader.sampler, len(loader.dataset)

@@ -39,6 +39,13 @@ class Team:
         """A seed for all ranks, from rank 0's global generator."""
         return int(self.first(int(torch.randint(2**31, ()))))
 
+    def shuffle(self, count: int) -> Tensor:
+        """Rank 0's random permutation: the ranks' generators drift apart as they draw particles."""
+        order = torch.randperm(count)
+        if self.size > 1:
+            distributed.broadcast(order := order.to(self.device), 0)
+        return order.cpu()
+
     def share(self, module: nn.Module) -> None:
         """Give every rank the weights, scales and order of rank 0."""
         if self.size > 1:

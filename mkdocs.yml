@@ -1,0 +1,41 @@
+site_name: pyro_ar
+theme:
+  name: material
+  font: false
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/mathml.py]
+nav:
+  - index.md
+  - models.md
+  - training.md
+  - pyro.md
+  - inference.md
+  - bayesian-networks.md
+  - tables.md
+  - examples.md
+  - benchmarks.md
+  - compatibility.md
+  - architecture.md
+  - api.md
+validation:
+  anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.arithmatex:
+      generic: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            inherited_members: true
+            filters: ["!^_"]
