@@ -1,7 +1,7 @@
 site_name: pyro_ar
 theme:
-  name: material
-  font: false
+  name: readthedocs
+  highlightjs: false
 exclude_docs: |
   *.py
   __pycache__/
@@ -22,6 +22,8 @@ nav:
 validation:
   anchors: warn
 markdown_extensions:
+  - pymdownx.highlight:
+      noclasses: true
   - pymdownx.superfences
   - pymdownx.arithmatex:
       generic: true
