@@ -143,8 +143,7 @@ class Layout:
 
     def check(self, name: str, x: Tensor, *, missing: bool = False) -> None:
         """Raise unless each cell of ``x`` (..., D) is in its support, or NaN if ``missing``."""
-        valid = self.contains(x) | x.isnan() if missing else self.contains(x)
-        if not checks.holds(valid):
+        if not checks.holds(valid := self.contains(x, missing=missing)):
             column, found = checks.first_failure(valid, x)
             hint = "; NanMasked and posterior take missing cells" if math.isnan(found) else ""
             raise ValueError(
@@ -152,9 +151,10 @@ class Layout:
                 f"expected {self.variables[column].expects()}{hint}"
             )
 
-    def contains(self, x: Tensor) -> Tensor:
-        """Whether each cell (..., D) is in its column's support."""
-        return self._join([v.contains(self._cells(x, c)) for v, c in self.groups.items()])
+    def contains(self, x: Tensor, *, missing: bool = False) -> Tensor:
+        """Whether each cell (..., D) is in its column's support, or is NaN if ``missing``."""
+        valid = self._join([v.contains(self._cells(x, c)) for v, c in self.groups.items()])
+        return valid | x.isnan() if missing else valid
 
     def encode(self, z: Tensor) -> Tensor:
         """Standardised rows (..., D) as network inputs (..., I)."""
@@ -204,7 +204,7 @@ class RowSupport(constraints.Constraint):
 
     def check(self, value: Tensor) -> Tensor:
         value = value if value.is_floating_point() else value.double()
-        return (self.layout.contains(value) | (value.isnan() & self.missing)).all(-1)
+        return self.layout.contains(value, missing=self.missing).all(-1)
 
     def __repr__(self) -> str:
         return f"RowSupport({', '.join(map(repr, self.layout.groups))})"

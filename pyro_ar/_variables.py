@@ -363,7 +363,7 @@ class Integer(Mixture):
         return outputs
 
     def _unit(self, component: Tensor, scale: Tensor) -> Tensor:
-        return scale.where((component > 0) | (self.components == 1), 1.0)
+        return scale if self.components == 1 else scale.where(component > 0, 1.0)
 
 
 def standardize(x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:

@@ -177,7 +177,7 @@ def test_real_nodes_are_exact_while_known_and_use_particles_otherwise():
         ),
     )
     assert p.exact.tolist() == [True, False, False]
-    grid = torch.linspace(-30, 30, 6001).double()
+    grid = torch.linspace(-30, 30, 6001, dtype=torch.float64)
     terms = d.log_prob_by_variable(
         torch.cartesian_prod(torch.arange(3.0).double(), grid, *torch.ones(2, 1).double())
     ).view(3, -1, 4)
