@@ -62,7 +62,7 @@ def nade(variable: Any, D: int, H: int, ones: float = 0.13, activation: str = "s
 
 def arithmetic_peak() -> float:
     """Float32 multiply-adds a second on all threads, from a loop held in registers."""
-    from pyro_ar._scan.simd import BYTES, load, total
+    from pyro_ar._scan.kernels.simd import BYTES, load, total
 
     @numba.njit(parallel=True)
     def spin(threads: int, steps: int, ones: np.ndarray) -> None:

@@ -166,8 +166,6 @@ class Layout:
     def sparse(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The one active input of each cell: its index, which is always in range, and its value."""
         start = torch.as_tensor(self.input_start, device=z.device)
-        if not self.any_one_hot:
-            return start[:-1], z
         index = (start[:-1] + z.long()).clamp(start[:-1], start[1:] - 1)
         return index, z.masked_fill(torch.as_tensor(self.one_hot, device=z.device), 1)
 

@@ -70,7 +70,7 @@ class Variable(ABC):
 
     @abstractmethod
     def draw(self, outputs: Tensor, noise: Noise, loc: Tensor, scale: Tensor) -> Tensor:
-        """Turn noise into a value (...). ``_scan.kernels.draw`` is the compiled twin."""
+        """Turn noise into a value (...). ``_scan.kernels.sampling.draw`` is the compiled twin."""
 
     @abstractmethod
     def start(self, z: Tensor) -> Tensor:
@@ -99,13 +99,14 @@ class Binary(Variable):
         return 2
 
     def contains(self, x: Tensor) -> Tensor:
-        return (x * (1 - x)).logical_not()  # one comparison: they are slow in torch
+        return x.addcmul(x, x, value=-1).logical_not()  # x - x**2 == 0: comparisons are slow
 
     def expects(self) -> str:
         return "0 or 1"
 
     def log_prob(self, outputs: Tensor, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-        return F.logsigmoid((2 * x - 1) * outputs.squeeze(-1))
+        sign = torch.rsub(x, -1, alpha=-2)  # 2x - 1, in one pass
+        return F.logsigmoid(sign * outputs.squeeze(-1))
 
     def noise(self, like: Tensor) -> Noise:
         deviate = _logistic(like)

@@ -22,6 +22,12 @@ def fit(data=ROWS, module=None, **options):
     return ar.fit(module or nade(), data, progress=False, **options)
 
 
+def diverged():
+    module = ar.NADEModule(2)
+    module.output_bias.data[0] = math.nan
+    return module()
+
+
 def mixed(*row):
     return build("mixed")().log_prob(torch.tensor(row))
 
@@ -56,6 +62,8 @@ VALUE_ERRORS = [
     (r"weight must have shape \(..., 3, 3\)", lambda: ar.FVSBN(W, b)),
     ("input_weight must be a matrix", lambda: ar.NADE(b, c, W, b)),
     ("hidden_bias holds NaN", lambda: ar.NADE(W, c * math.nan, W, b)),
+    ("output_bias holds NaN", lambda: diverged().sample()),
+    ("output_bias holds NaN", lambda: ar.posterior(diverged(), torch.tensor([math.nan, 1]))),
     (
         "column 0 of scale holds 0",
         lambda: ar.RNADE(W, c, W.repeat(3, 1), b.repeat(3), components=1, scale=b),

@@ -68,6 +68,18 @@ def test_the_paths_agree_at_every_tile_and_vector_edge(rows, hidden, order, acti
     assert_close(results(module, x, context), on_the_torch_path(results, module, x, context))
 
 
+@pytest.mark.parametrize("variables", [[ar.Binary()] * 150, MIXED * 12])
+def test_the_paths_agree_across_tiles_and_blocks(variables):
+    module = ar.NADEModule(variables, hidden=130, order=torch.randperm(len(variables)))
+    x = randomize(module, 0.02).double()().sample((141,))
+    assert_close(results(module, x), on_the_torch_path(results, module, x))
+
+    def weights_only():  # the backward pass then skips the zeros
+        return gradients(module().log_prob(x).sum(), module)
+
+    assert_close(weights_only(), on_the_torch_path(weights_only))
+
+
 def test_the_paths_agree_on_part_of_a_sweep(name):
     d = build(name).double()()
     x = d.sample((30,))
@@ -157,12 +169,12 @@ def test_another_processor_with_nowhere_to_cache():
         """
         import torch
         from tests.test_scan import *
-        from pyro_ar._scan import kernels
+        from pyro_ar._scan.kernels import forward, simd
         module = randomize(ar.NADEModule(MIXED, hidden=45, activation="sigmoid"), 0.2)
         x = module().sample((37,))
         expected = on_the_torch_path(results, module, x)
         assert_close(results(module, x), expected, atol=1e-4, rtol=1e-4)
-        assert kernels.BYTES == 128 and kernels.forward.stats.cache_path is None
+        assert simd.BYTES == 128 and forward.stats.cache_path is None
         """,
         NUMBA_CPU_NAME="generic",
         NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator",  # finds no folder, as if none were writable

@@ -17,6 +17,7 @@ class Query:
     """Evidence flattened to N rows, each with its own distribution."""
 
     def __init__(self, d: Autoregressive, evidence: Tensor, batch_shape: torch.Size) -> None:
+        d._refuse_nan()
         self.d, self.layout, self.batch_shape = d, d._layout, batch_shape
         self.evidence = self._flat(d._settle(evidence))  # (N, D)
         self.known = ~self.evidence.isnan()

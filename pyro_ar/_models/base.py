@@ -151,6 +151,8 @@ class Autoregressive(Density):
     at once, and ``_sweep``, for some steps of a sequential pass.
     """
 
+    _triangular = ""  # the parameter whose entries count only where an input precedes an output
+
     @abstractmethod
     def _sweep(self, x: Tensor, start: int, stop: int) -> tuple[Tensor, Callable[[], Tensor]]:
         """Draw the NaN cells in positions ``start`` to ``stop``, each given the cells before it.
@@ -168,6 +170,7 @@ class Autoregressive(Density):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draw rows (*sample_shape, *batch_shape, D) by ancestral sampling."""
         shape = self._extended_shape(torch.Size(sample_shape))
+        self._refuse_nan()
         with torch.no_grad():
             blank = torch.full(shape, math.nan, dtype=self._like.dtype, device=self._like.device)
             return self._sweep(blank, 0, len(self._layout))[0].detach()  # tracing ignores no_grad
@@ -222,15 +225,24 @@ class Autoregressive(Density):
             batches.append(tensor.shape[: -len(event_shape)])
         return checks.broadcast("the parameters", *batches)
 
-    def _refuse_nan(self, direct: str) -> None:
-        """With validation on, refuse NaN in a parameter, bar the ignored entries of ``direct``."""
+    def _refuse_nan(self) -> None:
+        """With validation on, refuse NaN in a parameter, bar the ignored entries of one."""
         for name in self.arg_constraints if self._validate_args else ():
             if (tensor := getattr(self, name)) is None or not checks.has_nan(tensor):
                 continue
-            if name != direct or checks.has_nan(
-                tensor.where(self._layout.precedes(tensor.device), 0)
-            ):
+            if name == self._triangular:
+                tensor = tensor.where(self._layout.precedes(tensor.device), 0)
+            if checks.has_nan(tensor):
                 raise ValueError(f"{name} holds NaN")
+
+    def _validating(self) -> Self:
+        """Follow Pyro's setting, for a module, which spares each call a pass over its weights.
+
+        A NaN weight shows in ``log_prob`` by itself. Sampling and inference, where it would not,
+        call ``_refuse_nan``.
+        """
+        self._validate_args = type(self)._validate_args
+        return self
 
 
 def make_picklable(tensors: Iterable[Tensor]) -> None:

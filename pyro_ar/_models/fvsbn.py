@@ -35,6 +35,7 @@ class FVSBN(Autoregressive):
     """
 
     arg_constraints = {"weight": MATRIX, "bias": constraints.real_vector}  # noqa: RUF012
+    _triangular = "weight"
     weight: Tensor
     bias: Tensor
 
@@ -50,7 +51,7 @@ class FVSBN(Autoregressive):
         self._like = weight
         batch_shape = self._keep(weight=(weight, (D, D)), bias=(bias, (D,)))
         super().__init__(Layout.of(D, order), batch_shape, validate_args)
-        self._refuse_nan("weight")
+        self._refuse_nan()
 
     def _log_conditionals(self, x: Tensor) -> Tensor:
         logits = self.bias + direct_terms(self._layout, self.weight, x)
@@ -94,7 +95,7 @@ class FVSBNModule(AutoregressiveModule):
         if (context := self._context(context)) is not None:
             assert self.context_weight is not None
             bias = bias + linear(context, self.context_weight)
-        return FVSBN(self.weight, bias, order=self._layout)
+        return FVSBN(self.weight, bias, order=self._layout, validate_args=False)._validating()
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         for column, variable in enumerate(self._layout):

@@ -58,6 +58,7 @@ class NADE(Autoregressive):
         "loc": constraints.real_vector,
         "scale": constraints.independent(constraints.positive, 1),
     }
+    _triangular = "direct_weight"
     input_weight: Tensor
     hidden_bias: Tensor
     output_weight: Tensor
@@ -98,7 +99,7 @@ class NADE(Autoregressive):
             scale=(input_weight.new_ones(D) if scale is None else scale, (D,)),
         )
         super().__init__(layout, batch_shape, validate_args)
-        self._refuse_nan("direct_weight")
+        self._refuse_nan()
         if self._validate_args and scale is not None and not checks.holds(self._units[1] > 0):
             column, found = checks.first_failure(self._units[1] > 0, self._units[1])
             raise ValueError(f"column {column} of scale holds {found}, expected a positive number")
@@ -122,7 +123,7 @@ class NADE(Autoregressive):
         outputs = self.output_bias + scan(layout, self.activation, z, self._layer)
         if self.direct_weight is not None:
             outputs = outputs + direct_terms(layout, self.direct_weight, z)
-        return layout.log_prob(outputs, x, *self._units)
+        return layout.log_prob(outputs, x, self.loc, self.scale)
 
     def _sweep(self, x: Tensor, start: int, stop: int) -> tuple[Tensor, Callable[[], Tensor]]:
         layout, units = self._layout, self._units
@@ -223,7 +224,7 @@ class NADEModule(AutoregressiveModule):
 
     def forward(self, context: Tensor | None = None) -> NADE:
         """The distribution, given a context (..., C) if the module takes one."""
-        return NADE(*self._arguments(context), **self._options())
+        return NADE(*self._arguments(context), **self._options())._validating()
 
     def _arguments(self, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         hidden_bias: Tensor = self.hidden_bias
@@ -235,12 +236,13 @@ class NADEModule(AutoregressiveModule):
         return self.input_weight, hidden_bias, self.output_weight, output_bias
 
     def _options(self) -> dict[str, Any]:
-        units = {"loc": self.loc, "scale": self.scale} if self._layout.any_scaled else {}
         return {
             "order": self._layout,
             "activation": self.activation,
             "direct_weight": self.direct_weight,
-            **units,
+            "loc": self.loc,
+            "scale": self.scale,
+            "validate_args": False,
         }
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:

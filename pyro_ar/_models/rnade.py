@@ -120,7 +120,7 @@ class RNADEModule(NADEModule):
     def forward(self, context: Tensor | None = None) -> RNADE:
         """The distribution, given a context (..., C) if the module takes one."""
         options = vars(self.variables[0]) | self._options()
-        return RNADE(*self._arguments(context), **options)
+        return RNADE(*self._arguments(context), **options)._validating()
 
     def _config(self) -> dict[str, Any]:
         config = super()._config()

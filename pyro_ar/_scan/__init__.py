@@ -1,5 +1,6 @@
 """The shared-weight recurrence, and the choice between its two implementations."""
 
+import functools
 import importlib
 import math
 from types import ModuleType
@@ -43,11 +44,16 @@ def _unwrap(*tensors: Tensor) -> tuple[list[Tensor], frozenset[str]]:
 def _path(matrices: list[Tensor], vectors: list[Tensor]) -> ModuleType:
     """The fused path wherever it can serve: plain CPU floats, and weights shared by all rows."""
     dtype = vectors[0].dtype
-    fits = (
-        not runtime.is_transformed()
-        and dtype in (torch.float32, torch.float64)
-        and all(runtime.is_plain(t) and t.dtype == dtype for t in matrices + vectors)
-        and all(math.prod(matrix.shape[:-2]) == 1 for matrix in matrices)
-        and all(math.prod(vector.shape[:-1]) > 0 for vector in vectors)
-    )
-    return importlib.import_module(".fused", __name__) if fits else blocked
+    if runtime.is_transformed() or dtype not in (torch.float32, torch.float64):
+        return blocked
+    for tensor in matrices + vectors:
+        if tensor.dtype != dtype or not runtime.is_plain(tensor):
+            return blocked
+    batched = any(matrix.dim() > 2 and math.prod(matrix.shape[:-2]) != 1 for matrix in matrices)
+    return blocked if batched or any(0 in vector.shape[:-1] for vector in vectors) else _fused()
+
+
+@functools.cache
+def _fused() -> ModuleType:
+    """Imported on first use, since it imports Numba."""
+    return importlib.import_module(".fused", __name__)

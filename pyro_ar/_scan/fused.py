@@ -15,6 +15,7 @@ from .. import _checks as checks
 from .._layout import Layout
 from .._variables import BIN_FLOOR, SCALE_FLOOR, Integer, Nominal, Real, Variable
 from . import blocked, kernels, runtime
+from .kernels import gradient, sampling, scoring, simd
 from .network import Hidden, Sweep
 
 MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs more than it saves
@@ -32,13 +33,13 @@ def scan(layout: Layout, activation: str, z: Tensor, layer: Hidden) -> Tensor:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layout: Layout, activation: str, z: Tensor, *layer: Tensor) -> Tensor:
-        ctx.layout, ctx.activation = layout, activation
-        ctx.save_for_backward(z, *layer)
         batch, args = _arguments(layout, activation, z, Hidden(*layer))
-        out = z.new_empty(*batch, layout.outputs)
-        tiles = -(-math.prod(batch) // kernels.FORWARD_TILE)
-        tasks = min(tiles, _threads(out.numel() * layer[0].shape[-1]))
-        _run(kernels.forward, tasks, *args, out.numpy().reshape(-1, layout.outputs))
+        ctx.layout, ctx.activation, ctx.args = layout, activation, args
+        ctx.save_for_backward(z, *layer)
+        out = z.new_zeros(*batch, layout.outputs)
+        groups = -(-math.prod(batch) // scoring.GROUP)
+        tasks = min(groups, _threads(out.numel() * layer[0].shape[-1]))
+        _run(scoring.forward, tasks, *args, out.numpy().reshape(-1, layout.outputs))
         return out
 
     @staticmethod
@@ -46,26 +47,26 @@ class _Scan(torch.autograd.Function):
         z, W, c, V = ctx.saved_tensors
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, None, *_differentiable_backward(ctx, grad)
-        batch, args = _arguments(ctx.layout, ctx.activation, z, Hidden(W, c, V))
-        rows, H = math.prod(batch), W.shape[-1]
-        threads = _threads(grad.numel() * H)
-        unit_groups = min(threads, -(-H * W.element_size() // kernels.BYTES))
-        row_groups = min(threads // unit_groups, -(-rows // kernels.BACKWARD_TILE))
-        dW, dc, dV = (W.new_zeros(row_groups, *array.shape) for array in args[4:7])
-        dz = W.new_zeros(unit_groups, rows if ctx.needs_input_grad[2] else 0, len(ctx.layout))
-        results = [t.numpy() for t in (dW, dc, dV, dz)]
-        _run(kernels.backward, unit_groups * row_groups, *args, _rows(grad, batch), *results)
-        dW, dc, dV, dz = (t[0] if len(t) == 1 else t.sum(0) for t in (dW, dc, dV, dz))
-        if ctx.layout.any_one_hot:
+        batch, args, H = grad.shape[:-1], ctx.args, W.shape[-1]
+        rows, threads = math.prod(batch), _threads(grad.numel() * H)
+        unit_tasks = min(threads, -(-H * W.element_size() // simd.BYTES))
+        row_tasks = min(threads // unit_tasks, -(-rows // gradient.GROUP))
+        wanted = ctx.needs_input_grad[2]
+        shapes = [(row_tasks, *array.shape) for array in args[4:7]]
+        shapes.append((unit_tasks, rows * wanted, len(ctx.layout)))
+        results = [W.new_zeros(shape).numpy() for shape in shapes]  # aligned, unlike NumPy's
+        _run(gradient.backward, unit_tasks * row_tasks, *args, _rows(grad, batch), *results)
+        dW, dc, dV, dz = (parts[0] if len(parts) == 1 else parts.sum(0) for parts in results)
+        if wanted:
             dz[:, ctx.layout.one_hot] = 0
         # Autograd sums a gradient over the dimensions in which its input was broadcast.
         return (
             None,
             None,
-            dz.reshape(*batch, -1) if ctx.needs_input_grad[2] else None,
-            dW.reshape(W.shape),
-            dc.reshape(c.shape if dc.numel() == c.numel() else (*batch, H)),
-            dV.reshape(V.shape),
+            torch.from_numpy(dz.reshape(*batch, -1)) if wanted else None,
+            torch.from_numpy(dW.reshape(W.shape)),
+            torch.from_numpy(dc.reshape(c.shape if dc.size == c.numel() else (*batch, H))),
+            torch.from_numpy(dV.reshape(V.shape)),
         )
 
 
@@ -93,10 +94,10 @@ def sweep(
     W, c, V = _weights(layout, layer, batch)
     tables = layout.order[:stop], layout.input_start, layout.one_hot, part.output_start, index
     by_row = extra.loc, extra.scale, extra.uniform, extra.deviate, x, out
-    tiles = -(-math.prod(batch) // kernels.FORWARD_TILE)
+    groups = -(-math.prod(batch) // scoring.GROUP)
     _run(
-        kernels.sweep,
-        min(tiles, _threads(out.numel() * (W.shape[1] + len(layout)))),
+        sampling.sweep,
+        min(groups, _threads(out.numel() * (W.shape[1] + len(layout)))),
         *(*tables, _rules(part), W, c, V, _matrix(extra.direct), activation == "relu"),
         *(_rows(t, batch) for t in by_row),
     )
@@ -109,12 +110,12 @@ def _rules(layout: Layout) -> np.ndarray:
 
 
 def _rule(variable: Variable) -> tuple[float, ...]:
-    """A variable as ``kernels.draw`` reads it: kind, logits, components, floor and bounds."""
+    """A variable as ``sampling.draw`` reads it: kind, logits, components, floor and bounds."""
     if isinstance(variable, Real):
-        return kernels.REAL, variable.logits, variable.components, SCALE_FLOOR, 0, 0
+        return sampling.REAL, variable.logits, variable.components, SCALE_FLOOR, 0, 0
     if isinstance(variable, Integer):
-        return kernels.INTEGER, variable.logits, variable.components, BIN_FLOOR, *variable.bounds
-    kind = kernels.NOMINAL if isinstance(variable, Nominal) else kernels.BINARY
+        return sampling.INTEGER, variable.logits, variable.components, BIN_FLOOR, *variable.bounds
+    kind = sampling.NOMINAL if isinstance(variable, Nominal) else sampling.BINARY
     return kind, variable.outputs, 0, 0, 0, 0
 
 
@@ -124,8 +125,14 @@ def _arguments(
     batch = checks.broadcast(
         "the value and hidden_bias", z.shape[:-1], layer.hidden_bias.shape[:-1]
     )
-    slots, values = layout.sparse(z if z.shape[:-1] == batch else z.expand(*batch, -1))
-    data = _rows(slots, batch), _rows(values, batch), *_weights(layout, layer, batch)
+    slots, values = (
+        layout.input_start[None, :-1],
+        z.expand(*batch, -1) if z.shape[:-1] != batch else z,
+    )
+    if layout.any_one_hot:
+        index, values = layout.sparse(values)
+        slots = _rows(index, batch)
+    data = slots, _rows(values, batch), *_weights(layout, layer, batch)
     return batch, (layout.order, layout.output_start, *data, activation == "relu")
 
 

@@ -65,10 +65,10 @@ class _Loss(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
         d = self.module(context)
+        d._validate_args = False  # the survey has checked every row
         if self.has_missing:
             states = EXACT_IN_TRAINING if torch.is_grad_enabled() else EXACT_IN_VALIDATION
             return -log_marginal(d, x, PARTICLES, states)[0].sum()
-        d._validate_args = False  # the survey has checked every row
         return -d.log_prob(x).sum()
 
 
