@@ -9,7 +9,7 @@ from common import Data, main, show, timed
 from pgmpy.inference import VariableElimination
 from pgmpy.models import DiscreteBayesianNetwork
 from pgmpy.parameter_estimator import DiscreteBayesianEstimator
-from pgmpy.utils import get_example_model
+from pgmpy.utils import get_example_model  # unlike load_model, it needs no download
 
 import pyro_ar as ar
 
@@ -25,7 +25,7 @@ def queries(data: Data) -> None:
         for row in evidence
     ]
     engine, runs = VariableElimination(model), []
-    for _ in range(3):
+    for _ in range(5):
         theirs, slow = timed(
             lambda: [engine.query([target], row, show_progress=False).values for row in known]
         )

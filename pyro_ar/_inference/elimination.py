@@ -13,7 +13,7 @@ import opt_einsum
 import torch
 from torch import Tensor
 
-from .._models.ensemble import log_sum_exp
+from .._models.ensemble import normalize
 from .._models.network import BayesianNetwork
 from .._models.nodes import states_of
 from .query import CHUNK_CELLS, Query, Solution, choose, moment_start
@@ -117,8 +117,11 @@ class Elimination(Solution):
                 (self._spread(factors[k], self.scopes[k], step.scope) for k in step.operands),
             )
             summed = _dims(step.scope, step.kept)
-            factors.append(log_sum_exp(joint, summed) if summed else joint)
-            self.conditionals.append((joint, factors[-1]))
+            factor, conditional = (
+                normalize(joint, summed) if summed else (joint, joint.new_ones(()))
+            )
+            factors.append(factor)
+            self.conditionals.append(conditional)
         total = factors[-1] if factors else self.evidence.new_zeros(1).double()
         self.log_evidence = total.where(query.known[rows].any(-1), 0)
 
@@ -145,9 +148,7 @@ class Elimination(Solution):
     def _backwards(self) -> Iterator[tuple[int, Step, Tensor]]:
         """Each step from the last, with its factor's number and p(summed columns | kept ones)."""
         for k in reversed(range(len(self.steps))):
-            step, (joint, total) = self.steps[k], self.conditionals[k]
-            conditional = (joint - self._spread(total, step.kept, step.scope)).exp().nan_to_num(0)
-            yield len(self.scopes) - len(self.steps) + k, step, conditional
+            yield len(self.scopes) - len(self.steps) + k, self.steps[k], self.conditionals[k]
 
     def moments(self) -> Tensor:
         start, ones = moment_start(self.layout), self.log_evidence.new_ones(len(self.rows))
@@ -190,4 +191,7 @@ def _dims(scope: Scope, kept: Scope) -> list[int]:
 
 
 def _sum(belief: Tensor, scope: Scope, kept: Scope) -> Tensor:
-    return belief.sum(dims) if (dims := _dims(scope, kept)) else belief
+    # One dimension at a time: torch is several times slower over two that are not adjacent.
+    for done, dim in enumerate(_dims(scope, kept)):
+        belief = belief.sum(dim - done)
+    return belief

@@ -123,7 +123,7 @@ def members_of(d: Density) -> tuple[Autoregressive, ...]:
 
 def mix(log_probs: Tensor) -> Tensor:
     """The log of the mean over the members, which run along the first dimension."""
-    return log_sum_exp(log_probs, [0]) - math.log(len(log_probs))
+    return normalize(log_probs, [0])[0] - math.log(len(log_probs))
 
 
 def responsibility(log_probs: Tensor) -> Tensor:
@@ -131,11 +131,13 @@ def responsibility(log_probs: Tensor) -> Tensor:
     return log_probs.masked_fill((log_probs == -math.inf).all(0), 0).softmax(0)
 
 
-def log_sum_exp(x: Tensor, dims: list[int]) -> Tensor:
-    """``logsumexp`` whose gradient is 0, not NaN, where every term is impossible."""
-    impossible = (x == -math.inf).all(dims, keepdim=True)
-    total = x.masked_fill(impossible, 0).logsumexp(dims, keepdim=True)
-    return total.masked_fill(impossible, -math.inf).squeeze(dims)
+def normalize(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """``logsumexp`` and ``softmax``. Where all terms are impossible, shares and gradients are 0."""
+    top = x.detach().amax(dims, keepdim=True)
+    possible = top > -math.inf
+    terms = (x - top.where(possible, 0)).exp()
+    total = terms.sum(dims, keepdim=True).where(possible, 1)
+    return (total.log() + top).squeeze(dims), terms.detach() / total.detach()
 
 
 def _support(variable: Variable) -> object:

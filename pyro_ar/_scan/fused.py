@@ -44,7 +44,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        z, W, c, V = ctx.saved_tensors
+        _, W, c, V = ctx.saved_tensors
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, None, *_differentiable_backward(ctx, grad)
         batch, args, H = grad.shape[:-1], ctx.args, W.shape[-1]
