@@ -169,12 +169,12 @@ def test_another_processor_with_nowhere_to_cache():
         """
         import torch
         from tests.test_scan import *
-        from pyro_ar._scan.kernels import forward, simd
+        from pyro_ar._scan.kernels import scoring, simd
         module = randomize(ar.NADEModule(MIXED, hidden=45, activation="sigmoid"), 0.2)
         x = module().sample((37,))
         expected = on_the_torch_path(results, module, x)
         assert_close(results(module, x), expected, atol=1e-4, rtol=1e-4)
-        assert simd.BYTES == 128 and forward.stats.cache_path is None
+        assert simd.BYTES == 128 and scoring.forward.stats.cache_path is None
         """,
         NUMBA_CPU_NAME="generic",
         NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator",  # finds no folder, as if none were writable

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import threading
 from typing import Any
 
 import numba
@@ -14,12 +13,12 @@ from torch import Tensor
 from .. import _checks as checks
 from .._layout import Layout
 from .._variables import BIN_FLOOR, SCALE_FLOOR, Integer, Nominal, Real, Variable
-from . import blocked, kernels, runtime
+from . import blocked, runtime
 from .kernels import gradient, sampling, scoring, simd
+from .kernels.threads import run
 from .network import Hidden, Sweep
 
 MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs more than it saves
-_pool = threading.Lock()
 # A fork leaves OpenMP's threads behind, and torch would wait for them forever in the child.
 if os.name == "posix":
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
@@ -39,7 +38,7 @@ class _Scan(torch.autograd.Function):
         out = z.new_zeros(*batch, layout.outputs)
         groups = -(-math.prod(batch) // scoring.GROUP)
         tasks = min(groups, _threads(out.numel() * layer[0].shape[-1]))
-        _run(scoring.forward, tasks, *args, out.numpy().reshape(-1, layout.outputs))
+        run(scoring.forward, tasks, *args, out.numpy().reshape(-1, layout.outputs))
         return out
 
     @staticmethod
@@ -55,7 +54,7 @@ class _Scan(torch.autograd.Function):
         shapes = [(row_tasks, *array.shape) for array in args[4:7]]
         shapes.append((unit_tasks, rows * wanted, len(ctx.layout)))
         results = [W.new_zeros(shape).numpy() for shape in shapes]  # aligned, unlike NumPy's
-        _run(gradient.backward, unit_tasks * row_tasks, *args, _rows(grad, batch), *results)
+        run(gradient.backward, unit_tasks * row_tasks, *args, _rows(grad, batch), *results)
         dW, dc, dV, dz = (parts[0] if len(parts) == 1 else parts.sum(0) for parts in results)
         if wanted:
             dz[:, ctx.layout.one_hot] = 0
@@ -95,7 +94,7 @@ def sweep(
     tables = layout.order[:stop], layout.input_start, layout.one_hot, part.output_start, index
     by_row = extra.loc, extra.scale, extra.uniform, extra.deviate, x, out
     groups = -(-math.prod(batch) // scoring.GROUP)
-    _run(
+    run(
         sampling.sweep,
         min(groups, _threads(out.numel() * (W.shape[1] + len(layout)))),
         *(*tables, _rules(part), W, c, V, _matrix(extra.direct), activation == "relu"),
@@ -160,23 +159,3 @@ def _threads(work: int) -> int:
     if work < MIN_THREADED_WORK or runtime.was_forked():
         return 1
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-
-
-def _run(kernel: Any, tasks: int, *args: Any) -> None:
-    """Run every task, on Numba's threads only if they are free: some pools are not reentrant."""
-    if tasks > 1 and _pool.acquire(blocking=False):
-        threads = torch.get_num_threads()
-        try:
-            before = numba.get_num_threads()
-            numba.set_num_threads(tasks)
-            try:
-                kernels.THREADED[kernel](tasks, args)
-            finally:
-                numba.set_num_threads(before)
-        finally:
-            if torch.get_num_threads() != threads:  # starting the pool resets OpenMP's count
-                torch.set_num_threads(threads)
-            _pool.release()
-    else:
-        for task in range(tasks):
-            kernel(task, tasks, args)

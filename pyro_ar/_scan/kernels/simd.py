@@ -202,8 +202,8 @@ def dots(_: Any, sums: Any, weights: Any, scratch: Any, row: Any) -> Any:
                 parts[r] = _call(
                     builder, f"llvm.fmuladd.v{size}f{sums.bits}", parts[r].type, *pair, parts[r]
                 )
-        halves = (_pick(builder, *parts[k : k + 2], range(2 * size)) for k in (0, 2))
-        return _pick(builder, *halves, range(4 * size))
+        low, high = (_pick(builder, parts[k], parts[k + 1], range(2 * size)) for k in (0, 2))
+        return _pick(builder, low, high, range(4 * size))
 
     return sums(sums, weights, scratch, types.int64), build
 
@@ -213,7 +213,7 @@ def totals(_: Any, left: Any, right: Any) -> Any:
     """The sum of each quarter of two vectors: eight numbers."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums, size = _pick(builder, *args, range(2 * left.lanes)), left.lanes // 4
+        sums, size = _pick(builder, args[0], args[1], range(2 * left.lanes)), left.lanes // 4
         while size := size // 2:
             halves = (
                 _pick(builder, sums, sums, (k for k in range(16 * size) if k // size % 2 == half))
