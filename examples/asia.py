@@ -2,7 +2,7 @@
 
 import shared
 import torch
-from pgmpy.utils import get_example_model
+from pgmpy.utils import get_example_model  # unlike load_model, it needs no download
 
 import pyro_ar as ar
 

@@ -41,11 +41,10 @@ report(
     "logistic regression on 100 labels",
     torch.tensor(LogisticRegression().fit(labelled, labels).predict(test)),
 )
-elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=1)
-for name, everything, count in [
-    ("100 labels alone", False, steps // 6 + 1),
-    ("100 labels and 1,300 unlabelled digits", True, steps),
+for name, everything, elbo, count in [
+    ("100 labels alone", False, pyro.infer.Trace_ELBO, steps // 6 + 1),
+    ("100 labels and 1,300 unlabelled digits", True, pyro.infer.TraceEnum_ELBO, steps),
 ]:
-    shared.train(model, lambda _: None, elbo, count, 0.01, everything)
+    shared.train(model, lambda _: None, elbo(max_plate_nesting=1), count, 0.01, everything)
     # Bayes's rule with a uniform prior: the class under which the image is most likely.
     report(f"NADE on {name}", nade(one_hot).log_prob(test[:, None]).argmax(-1))

@@ -77,7 +77,8 @@ def show_digits(axes: Any, images: Tensor, title: str) -> None:
 def save_digits(path: Path, panels: Mapping[str, Tensor]) -> None:
     """Save one titled panel of digits under another."""
     heights = [0.5 + images.numel() / images.shape[-2] / 64 for images in panels.values()]
-    figure = Figure(figsize=(8, 0.2 + 0.55 * sum(heights)), layout="constrained")
+    side = 8 / max(images.shape[-2] for images in panels.values())
+    figure = Figure(figsize=(8, 0.2 + side * sum(heights)), layout="constrained")
     axes = figure.subplots(len(panels), height_ratios=heights, squeeze=False)[:, 0]
     for own, (title, images) in zip(axes, panels.items(), strict=True):
         show_digits(own, images, title)

@@ -52,7 +52,7 @@ class VAE(nn.Module):
 
 
 args = shared.options(__doc__)
-steps, draws = (2, 2) if args.quick else (6000, 1000)
+steps, draws = (2, 2) if args.quick else (4000, 1000)
 x, _, test, _ = shared.digits()
 panels = {}
 for name, kind in [
