@@ -210,9 +210,10 @@ def test_the_limit_on_labels_and_its_remedy():
     assert quick(types=dict.fromkeys(df, "nominal")).fit(df).types_["town"] == ar.Nominal(101)
 
 
-def test_near_twin_labels_warn():
-    with pytest.warns(UserWarning, match="'pet' has the labels .*differ only in case or spaces"):
-        quick().fit(pets().replace("emu", " Cat"))
+@pytest.mark.parametrize("twin", [" cat", "Cat", "\uff43at"])
+def test_near_twin_labels_warn(twin):
+    with pytest.warns(UserWarning, match="'pet' has the labels .*differ only in case, spaces"):
+        quick().fit(pets().replace("emu", twin))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import unicodedata
 import warnings
 from typing import Any
 
@@ -111,14 +112,13 @@ def _refuse_identifier(name: Any, labels: int, cells: int, guess: bool) -> None:
 
 def _warn_of_near_twins(name: Any, labels: list[Any]) -> None:
     first: dict[str, str] = {}
-    for label in labels:
-        if (
-            isinstance(label, str)
-            and (twin := first.setdefault(label.strip().casefold(), label)) != label
-        ):
+    for label in (label for label in labels if isinstance(label, str)):
+        twin = first.setdefault(unicodedata.normalize("NFKC", label).strip().casefold(), label)
+        if twin != label:
             warnings.warn(
-                f"column {name!r} has the labels {twin!r} and {label!r}, which differ only in case "
-                "or spaces and are kept apart; to merge them use .str.strip().str.lower()",
+                f"column {name!r} has the labels {twin!r} and {label!r}, which differ only in "
+                "case, spaces or Unicode form, and are kept apart; to merge them use "
+                ".str.normalize('NFKC').str.strip().str.lower()",
                 stacklevel=5,
             )
             return
