@@ -178,15 +178,18 @@ def svi() -> None:
             model, lambda: None, pyro.optim.Adam({}), pyro.infer.Trace_ELBO()
         ).step
 
+    def independent(*names: str) -> Any:
+        parts = [pyro.param(name, logits.clone) for name in names]
+        return pyro.distributions.Bernoulli(logits=sum(parts[1:], parts[0])).to_event(1)
+
     times = race(
         ours=step(lambda: ar.register("nade", module)()),
-        independent=step(
-            lambda: pyro.distributions.Bernoulli(logits=pyro.param("logits", logits)).to_event(1)
-        ),
+        one=step(lambda: independent("logits")),
+        four=step(lambda: independent(*"abcd")),
     )
     print(
-        f"\nA small SVI step takes {times['ours'] / times['independent']:.2f}× one with "
-        "independent Bernoullis"
+        f"\nA small SVI step takes {times['ours'] / times['one']:.2f}× one with independent "
+        f"Bernoullis, and {times['ours'] / times['four']:.2f}× if they too have four tensors"
     )
 
 
