@@ -40,7 +40,7 @@ def eliminations(query: Query, rows: Tensor, marginals: bool) -> Iterator["Elimi
     if not isinstance(d, BayesianNetwork) or not len(rows):
         return
     blocked = ~query.known & torch.as_tensor(query.layout.states == 0, device=rows.device)
-    for column in query.layout.order.tolist():
+    for column in query.layout.order.tolist() if blocked.any() else ():
         blocked[:, column] |= blocked[:, list(d._nodes[column].parents)].any(-1)
     rows = rows[~(blocked & query.known).any(-1)[rows]]
 
@@ -143,7 +143,8 @@ class Elimination(Solution):
         return [int(self.layout.states[column]) for column in scope]
 
     def _spread(self, factor: Tensor, scope: Scope, wider: Scope) -> Tensor:
-        return factor[tuple(slice(None) if column in scope else None for column in wider)]
+        sizes = dict(zip(scope, factor.shape, strict=False))
+        return factor.view(*(sizes.get(column, 1) for column in wider), -1)
 
     def _backwards(self) -> Iterator[tuple[int, Step, Tensor]]:
         """Each step from the last, with its factor's number and p(summed columns | kept ones)."""
@@ -152,18 +153,18 @@ class Elimination(Solution):
 
     def moments(self) -> Tensor:
         start, ones = moment_start(self.layout), self.log_evidence.new_ones(len(self.rows))
-        moments = ones.new_zeros(len(ones), start[-1])
+        moments = ones.new_zeros(start[-1], len(ones))
         beliefs = {len(self.scopes) - 1: ones}
         for number, step, conditional in self._backwards():
             belief = conditional * self._spread(beliefs.pop(number), step.kept, step.scope)
             for k in step.operands:
                 if k >= len(self.scopes) - len(self.steps):
                     beliefs[k] = _sum(belief, step.scope, self.scopes[k])
-            for column in set(step.scope) - set(step.kept):
-                moments[:, start[column] : start[column + 1]] = _sum(
-                    belief, step.scope, (column,)
-                ).T
-        return moments
+            summed = tuple(column for column in step.scope if column not in step.kept)
+            belief = _sum(belief, step.scope, summed) if summed else belief
+            for column in summed:
+                moments[start[column] : start[column + 1]] = _sum(belief, summed, (column,))
+        return moments.T
 
     def draw(self, count: int) -> Tensor:
         x, R = self.evidence.repeat(count, 1, 1), len(self.rows)

@@ -134,9 +134,8 @@ def responsibility(log_probs: Tensor) -> Tensor:
 def normalize(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     """``logsumexp`` and ``softmax``. Where all terms are impossible, shares and gradients are 0."""
     top = x.detach().amax(dims, keepdim=True)
-    possible = top > -math.inf
-    terms = (x - top.where(possible, 0)).exp()
-    total = terms.sum(dims, keepdim=True).where(possible, 1)
+    terms = (x - top.nan_to_num(neginf=0)).exp_()
+    total = terms.sum(dims, keepdim=True) + top.isneginf()
     return (total.log() + top).squeeze(dims), terms.detach() / total.detach()
 
 
