@@ -30,6 +30,10 @@ class Step(NamedTuple):
     scope: Scope
     kept: Scope
 
+    @property
+    def summed(self) -> Scope:
+        return tuple(column for column in self.scope if column not in self.kept)
+
 
 def eliminations(query: Query, rows: Tensor, marginals: bool) -> Iterator["Elimination"]:
     """Solve those of the rows in which no known cell descends from an unknown infinite one.
@@ -40,8 +44,9 @@ def eliminations(query: Query, rows: Tensor, marginals: bool) -> Iterator["Elimi
     if not isinstance(d, BayesianNetwork) or not len(rows):
         return
     blocked = ~query.known & torch.as_tensor(query.layout.states == 0, device=rows.device)
-    for column in query.layout.order.tolist() if blocked.any() else ():
-        blocked[:, column] |= blocked[:, list(d._nodes[column].parents)].any(-1)
+    if blocked.any():
+        for column in query.layout.order.tolist():
+            blocked[:, column] |= blocked[:, list(d._nodes[column].parents)].any(-1)
     rows = rows[~(blocked & query.known).any(-1)[rows]]
 
     def attempt(group: Tensor, solved: Tensor) -> Iterator[Elimination] | None:
@@ -160,8 +165,9 @@ class Elimination(Solution):
             for k in step.operands:
                 if k >= len(self.scopes) - len(self.steps):
                     beliefs[k] = _sum(belief, step.scope, self.scopes[k])
-            summed = tuple(column for column in step.scope if column not in step.kept)
-            belief = _sum(belief, step.scope, summed) if summed else belief
+            if not (summed := step.summed):
+                continue
+            belief = _sum(belief, step.scope, summed)
             for column in summed:
                 moments[start[column] : start[column + 1]] = _sum(belief, summed, (column,))
         return moments.T
@@ -180,7 +186,7 @@ class Elimination(Solution):
                 (*(codes[column] for column in step.kept), row)
             ].flatten(0, 1)
             picked = choose(weights, torch.rand_like(weights[:, :1])).view(count, R)
-            for column in reversed([step.scope[k] for k in dims]):
+            for column in reversed(step.summed):
                 states = int(self.layout.states[column])
                 codes[column], picked = picked % states, picked // states
                 x[..., column] = codes[column] + int(self.layout.first[column])
