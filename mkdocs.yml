@@ -15,7 +15,13 @@ nav:
   - bayesian-networks.md
   - tables.md
   - examples.md
-  - benchmarks.md
+  - Benchmarks:
+      - benchmarks/index.md
+      - benchmarks/likelihood.md
+      - benchmarks/speed.md
+      - benchmarks/missing.md
+      - benchmarks/networks.md
+      - benchmarks/tables.md
   - compatibility.md
   - architecture.md
   - api.md

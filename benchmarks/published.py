@@ -1,4 +1,4 @@
-"""Mean test negative log-likelihoods in nats, from the papers that docs/benchmarks.md cites."""
+"""Mean test negative log-likelihoods in nats, from the papers that the manual cites."""
 
 # FVSBN, NADE, and the half-width of a 95% interval (Uria16)
 NADE = {

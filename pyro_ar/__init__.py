@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ._evidence import Evidence
 from ._inference.marginal import NanMasked
 from ._inference.posterior import Posterior, posterior
 from ._models.ensemble import Ensemble, EnsembleModule
 from ._models.fvsbn import FVSBN, FVSBNModule
-from ._models.module import register
 from ._models.nade import NADE, NADEModule
-from ._models.network import BayesianNetwork
-from ._models.network_module import BayesianNetworkModule
 from ._models.rnade import RNADE, RNADEModule
+from ._networks.distribution import BayesianNetwork
+from ._networks.module import BayesianNetworkModule
+from ._pyro.register import register
 from ._storage import load, save
 from ._training.descent import FitResult
 from ._training.fit import fit
@@ -29,6 +30,7 @@ __all__ = [
     "Binary",
     "Ensemble",
     "EnsembleModule",
+    "Evidence",
     "FVSBNModule",
     "FitResult",
     "Integer",

@@ -9,6 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Far above real use, and past what memory holds. "numbers" is for any one array.
+LIMITS = {
+    "columns": 2**24,
+    "categories": 2**26,
+    "components": 2**24,
+    "hidden": 2**28,
+    "particles": 2**28,
+    "numbers": 2**32,
+}
+
 
 def whole(name: str, value: Any, minimum: int | None = None) -> int:
     """Return ``value`` as an ``int`` of at least ``minimum``."""
@@ -17,6 +27,41 @@ def whole(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, found {value}")
     return int(value)
+
+
+def size(name: str, value: Any, minimum: int = 1) -> int:
+    """Return ``value`` as an ``int`` from ``minimum`` to the limit on ``name``."""
+    count = whole(name, value, minimum)
+    if count > LIMITS[name] and _allocates():
+        raise ValueError(f"{name} must be at most {LIMITS[name]:,}, found {count:,}")
+    return count
+
+
+def fits(what: str, *shape: int) -> None:
+    """Refuse an array that no machine should be asked to hold."""
+    if math.prod(shape) > LIMITS["numbers"] and _allocates():
+        sizes = " x ".join(f"{length:,}" for length in shape)
+        raise ValueError(
+            f"{what} would hold {sizes} numbers, more than the limit of {LIMITS['numbers']:,}"
+        )
+
+
+def _allocates() -> bool:
+    """False on the meta device, where ``load`` builds a model before its own check of sizes."""
+    return not torch.empty(0).is_meta
+
+
+def bound(name: str, value: Any, unbounded: float) -> float | None:
+    """Return ``value`` as a finite ``float``, or None for None and for ``unbounded``."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number or None, found {value!r}")
+    if value == unbounded:
+        return None
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite or None, found {value}")
+    return float(value)
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -65,6 +110,35 @@ def array(name: str, value: Any) -> Tensor:
     return tensor(name, value)
 
 
+def weights(value: Any, rows: int, labels: Sequence[str]) -> Tensor:
+    """Return weights by row (N,) or by cell (N, D) as float64 on the CPU. Labels name columns."""
+    found = array("weights", value).detach().cpu().double()
+    if found.shape not in ((rows,), (rows, len(labels))):
+        raise ValueError(
+            f"weights must have shape ({rows},) or ({rows}, {len(labels)}), found "
+            f"{tuple(found.shape)}"
+        )
+    if len(wrong := (~(found.isfinite() & (found >= 0))).nonzero()):
+        index = wrong[0].tolist()
+        place = f"row {index[0]}" + "".join(f", {labels[column]}" for column in index[1:])
+        raise ValueError(
+            f"weights holds {float(found[tuple(index)]):.9g} in {place}, expected a finite number "
+            "of at least 0"
+        )
+    if rows and not found.any():
+        raise ValueError("weights is 0 everywhere, expected some above 0")
+    return found
+
+
+def matrix_rows(name: str, matrix: Any) -> int:
+    """The last size but one of a tensor that must have it."""
+    if tensor(name, matrix).dim() < 2 or not matrix.shape[-2]:
+        raise ValueError(
+            f"{name} must be a matrix with at least one row, found shape {tuple(matrix.shape)}"
+        )
+    return int(matrix.shape[-2])
+
+
 def ends_with(name: str, value: Tensor, shape: Sequence[int]) -> None:
     """Require the last dimensions of ``value`` to be ``shape``, without broadcasting."""
     if tuple(value.shape[-len(shape) :]) != tuple(shape):
@@ -84,6 +158,14 @@ def broadcast(what: str, *shapes: Sequence[int]) -> torch.Size:
     except ValueError:
         found = ", ".join(str(tuple(shape)) for shape in shapes)
         raise ValueError(f"the batch shapes of {what} do not broadcast: {found}") from None
+
+
+def expanded(old: Sequence[int], new: Sequence[int]) -> torch.Size:
+    """Return the batch shape ``new`` if ``old`` can be expanded to it."""
+    pairs = zip(reversed(old), reversed(new), strict=False)
+    if len(new) < len(old) or any(b < 0 or a not in (1, b) for a, b in pairs):
+        raise ValueError(f"cannot expand batch_shape {tuple(old)} to {tuple(new)}")
+    return torch.Size(new)
 
 
 def holds(condition: Tensor) -> bool:

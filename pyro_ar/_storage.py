@@ -1,6 +1,5 @@
 """One safetensors file for a model. ``docs/compatibility.md`` describes the format."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -17,10 +16,10 @@ from torch import Tensor
 
 from ._models.ensemble import EnsembleModule
 from ._models.fvsbn import FVSBNModule
-from ._models.module import DensityModule
+from ._models.module import OPTIONAL, DensityModule, internals
 from ._models.nade import NADEModule
-from ._models.network_module import BayesianNetworkModule
 from ._models.rnade import RNADEModule
+from ._networks.module import BayesianNetworkModule
 from ._variables import Binary, Integer, Nominal, Real, Variable
 
 FORMAT_VERSION = 1
@@ -50,7 +49,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         >>> torch.equal(ar.load(path)().log_prob(torch.ones(4)), module().log_prob(torch.ones(4)))
         True
     """
-    if not hasattr(model, "_config"):
+    if not isinstance(model, DensityModule) and not _is_table(model):
         raise TypeError(
             f"save takes a pyro_ar module or a TableDensity, found {type(model).__name__}"
         )
@@ -115,23 +114,42 @@ def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     with torch.device("meta"):
         model = _decode(header["model"])
     module = _module(model)
-    expected = module.state_dict()
-    floats = next((t.dtype for t in tensors.values() if t.is_floating_point()), None)
-    for name in sorted(expected.keys() | tensors.keys()):
-        want, have = expected.get(name), tensors.get(name)
-        wanted = (
-            None
-            if want is None
-            else (tuple(want.shape), floats if want.is_floating_point() else want.dtype)
-        )
-        if wanted != (found := None if have is None else (tuple(have.shape), have.dtype)):
-            raise ValueError(
-                f"the configuration asks for {wanted} as the tensor {name!r}, found {found}"
-            )
+    _compare(module.state_dict(), tensors)
     module.load_state_dict(tensors, assign=True)
     for name in header["frozen"]:
         module.get_parameter(name).requires_grad_(False)
     return model
+
+
+def _compare(expected: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    """Require the tensors that a module expects, with their shapes and one float dtype."""
+    floats = next((t.dtype for t in tensors.values() if t.is_floating_point()), None)
+    wanted = {
+        name: (tuple(tensor.shape), floats if tensor.is_floating_point() else tensor.dtype)
+        for name, tensor in expected.items()
+    }
+    found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    for name in found:
+        scale = name.removesuffix("tails") + "scale"
+        if name.rpartition(".")[2] in OPTIONAL and scale in wanted:
+            wanted[name] = (*wanted[scale][0], 2), floats
+    for name in sorted(wanted.keys() | found.keys()):
+        if wanted.get(name) != found.get(name):
+            raise ValueError(
+                f"the configuration asks for {wanted.get(name)} as the tensor {name!r}, found "
+                f"{found.get(name)}"
+            )
+
+
+def _is_table(model: Any) -> bool:
+    """Whether it is a ``TableDensity``, without importing pandas, which is optional."""
+    return type(model).__module__ == f"{__package__}._tables.density"
+
+
+def _config(model: Any) -> dict[str, Any]:
+    if isinstance(model, Variable):
+        return model.config()
+    return internals(model).config() if isinstance(model, DensityModule) else model._config()
 
 
 def _module(model: Any) -> DensityModule:
@@ -155,11 +173,8 @@ def _encode(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     name = type(value).__name__
-    if (
-        CLASSES.get(name) is type(value)
-        or type(value).__module__ == f"{__package__}._tables.density"
-    ):
-        config = dataclasses.asdict(value) if isinstance(value, Variable) else value._config()  # type: ignore[call-overload]
+    if CLASSES.get(name) is type(value) or _is_table(value):
+        config = _config(value)
         return {"class": name, "config": {key: _encode(item) for key, item in config.items()}}
     if isinstance(value, Mapping):
         return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}

@@ -1,8 +1,9 @@
 import pytest
 
 from pyro_ar import _scan
+from pyro_ar._inference import findings
 
-from .models import MODULES
+from .samples import MODULES
 
 
 @pytest.fixture(params=MODULES)
@@ -23,3 +24,9 @@ def fused_only(monkeypatch):
     """Fail if anything falls back on the torch path."""
     for function in ("scan", "sweep"):
         monkeypatch.setattr(_scan.blocked, function, lambda *_: pytest.fail("left the fused path"))
+
+
+@pytest.fixture
+def particles_only(monkeypatch):
+    """Send even small problems to the particle method."""
+    monkeypatch.setattr(findings, "exact_states", lambda *_: 1)

@@ -8,7 +8,7 @@ import torch
 
 import pyro_ar as ar
 
-from .models import build
+from .samples import build
 
 W, c, b = torch.zeros(3, 2), torch.zeros(2), torch.zeros(3)
 ROWS = torch.zeros(20, 3)
@@ -153,5 +153,5 @@ def test_without_validation_a_wild_code_stays_in_bounds(bad, path):
     scores = d.log_prob(x)
     scores[0].backward()
     assert scores[0].item() == pytest.approx(expected.item()) and scores[1] == -math.inf
-    index, _ = d._layout.sparse(x)
+    index, _ = d._schema.sparse(x)
     assert 1 <= index[1, 1] <= 3

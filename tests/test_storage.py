@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 
-from .models import MODULES, build, randomize
-from .test_tables import EDGES, pets, quick
+from .samples import MODULES, build, randomize
+from .tables.test_tables import EDGES, pets, quick
 
 SAVED = Path(__file__).with_name("saved")
 

@@ -2,56 +2,101 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .query import CHUNK_CELLS, Query, Solution, tally
+from .._tensors import precise
+from .._variables import Noise
+from .._variables.schema import unravel
+from .moments import tally
+from .query import Query
+from .solver import Solution, Solver
 
 
-def completions(query: Query, cells: Tensor) -> Tensor:
-    """The number (N,) of joint values of the unknowns among ``cells`` (N, D), or infinity."""
-    states = torch.as_tensor(query.layout.states, dtype=torch.float64, device=cells.device)
-    return states.where(states > 0, math.inf).where(cells & ~query.known, 1).prod(-1)
+@dataclass(frozen=True)
+class Enumerator(Solver):
+    """Serves rows whose hidden cells have at most ``max_states`` joint values.
+
+    With ``marginals`` it also solves the restricted cells, or all the unknown ones, if that fits.
+    """
+
+    max_states: int
+    marginals: bool
+
+    def solutions(self, query: Query, noise: Noise) -> Iterator["Enumeration"]:
+        options = Options(query)
+        solved = query.essential
+        if self.marginals:
+            for wider in (solved | query.restricted, torch.ones_like(solved)):
+                solved = wider.where((options.joint(wider) <= self.max_states)[:, None], solved)
+        counts = options.joint(solved)
+        index = torch.nonzero(counts <= self.max_states)[:, 0]
+        chunk = counts[index].long().cumsum(0) // query.capacity()
+        sizes = chunk.cpu().unique_consecutive(return_counts=True)[1].tolist()
+        for part in index.split(sizes) if sizes else ():
+            yield Enumeration(query.select(part), solved[part])
 
 
-def enumerations(query: Query, rows: Tensor, solved: Tensor) -> Iterator["Enumeration"]:
-    """Solve the cells ``solved`` (N, D) of these rows, a chunk at a time."""
-    counts = completions(query, solved)[rows]
-    chunk = (counts.cumsum(0) * query.width / CHUNK_CELLS).long()
-    for part in (
-        rows.split(chunk.unique_consecutive(return_counts=True)[1].tolist()) if len(rows) else ()
-    ):
-        yield Enumeration(query, part, solved[part])
+class Options:
+    """The values that each unknown cell of a query may take."""
+
+    def __init__(self, query: Query) -> None:
+        self.query = query
+        schema = query.schema
+        like = precise(query.cells.known.detach()[:0])
+        states = like.new_tensor(schema.states)
+        self.count = states.where(states > 0, math.inf).repeat(len(query), 1)  # (R, D)
+        self.lowest = like.new_tensor(schema.first).repeat(len(query), 1)
+        self.listed: dict[int, Tensor] = {}  # (R, K), the allowed values of a set first
+        for column in query.restricted_columns:
+            self._restrict(column)
+
+    def joint(self, solved: Tensor) -> Tensor:
+        """The number (R,) of joint values of the unknown cells among ``solved``, or infinity."""
+        return self.count.where(solved & ~self.query.known, 1).prod(-1)
+
+    def values(self, digits: Tensor, owner: Tensor) -> Tensor:
+        """The values (n, D) with these numbers, in the rows ``owner`` (n,)."""
+        values = self.lowest[owner] + digits
+        for column, listed in self.listed.items():
+            values[:, column] = listed[owner, digits[:, column]].to(values.dtype)
+        return values
+
+    def _restrict(self, column: int) -> None:
+        """An empty region keeps one value, which then scores as impossible."""
+        region = self.query.cells.regions[column]
+        variable = self.query.schema.variables[column]
+        if region.values is not None:
+            members = region.members(region.values)
+            self.listed[column] = region.values[(~members).long().argsort(dim=-1, stable=True)]
+            self.count[:, column] = members.sum(-1).clamp(min=1)
+        elif variable.discrete:
+            lowest = region.low.ceil().clamp(min=variable.bounds[0])
+            highest = region.high.floor().clamp(max=variable.bounds[1])
+            self.lowest[:, column] = lowest
+            self.count[:, column] = (precise(highest) - lowest + 1).clamp(min=1)
 
 
 class Enumeration(Solution):
     """Rows with different patterns share one flat list of completions, and one model call."""
 
-    def __init__(self, query: Query, rows: Tensor, solved: Tensor) -> None:
-        self.layout, self.rows, self.solved = query.layout, rows, solved
-        unknown = solved & ~query.known[rows]
-        radix = torch.as_tensor(self.layout.states, device=rows.device).where(unknown, 1)
-        self.counts = radix.prod(-1)
+    def __init__(self, query: Query, solved: Tensor) -> None:
+        self.query = query
+        self.solved = solved
+        options = Options(query)
+        unknown = solved & ~query.known
+        radix = options.count.where(unknown, 1).long()
+        self.counts = radix.prod(-1)  # (R,)
+        self.first = self.counts.cumsum(0) - self.counts  # (R,), where each row's completions begin
         self.owner = owner = torch.repeat_interleave(self.counts)
-        self.first = self.counts.cumsum(0) - self.counts
-        values = self.layout.unravel(
-            torch.arange(len(owner), device=rows.device) - self.first[owner], radix[owner]
-        )
-        self.x = values.to(query.evidence.dtype).where(
-            unknown[owner], query.padded(rows, solved)[owner]
-        )
+        number = torch.arange(len(owner), device=owner.device) - self.first[owner]
+        values = options.values(unravel(number, radix[owner]), owner)
+        self.x = values.to(query.typical.dtype).where(unknown[owner], query.padded(solved)[owner])
 
-        size = max(CHUNK_CELLS // query.width, 1)
-        pieces = zip(self.x.split(size), owner.split(size), strict=True)
-        joint = torch.cat(
-            [
-                query.model(rows[o])._log_conditionals(x).where(solved[o], 0).sum(-1)
-                for x, o in pieces
-            ]
-        ).double()
-
-        zero = joint.new_zeros(len(rows))
+        joint = self.scores(query)
+        zero = joint.new_zeros(len(query))
         top = zero.scatter_reduce(0, owner, joint.detach(), "amax", include_self=False)
         impossible = top == -math.inf
         weight = (joint - top.masked_fill(impossible, 0)[owner]).exp()
@@ -59,14 +104,33 @@ class Enumeration(Solution):
         self.log_evidence = top + total.log()
         self.weight = weight.detach() / total.detach()[owner]
 
-    def moments(self) -> Tensor:
-        return tally(self.layout, self.x, self.weight, self.owner, len(self.rows))
+    def scores(self, query: Query) -> Tensor:
+        """The log-probability of each completion, under the models of a query on the same rows."""
+        size = query.capacity()
+        pieces = zip(self.x.split(size), self.owner.split(size), strict=True)
+        totals = [query.select(owner).score(x, self.solved[owner]).sum(-1) for x, owner in pieces]
+        return precise(torch.cat(totals))
 
-    def draw(self, count: int) -> Tensor:
-        total = torch.cat([self.weight.new_zeros(1), self.weight.cumsum(0)])
-        last = self.first + self.counts - 1
-        low, high = total[self.first], total[last + 1]
-        target = low + (high - low) * torch.rand(
-            count, len(low), dtype=low.dtype, device=low.device
-        )
-        return self.x[(torch.searchsorted(total, target, right=True) - 1).clamp(self.first, last)]
+    def best(self, scores: Tensor) -> Tensor:
+        """The completion (R, D) of each row with the highest score."""
+        ranked = scores.argsort(descending=True, stable=True)
+        by_row = ranked[self.owner[ranked].argsort(stable=True)]
+        return self.x[by_row[self.first]]
+
+    def moments(self, centre: Tensor) -> Tensor:
+        return tally(self.query.schema, self.x, self.weight, self.owner, centre)
+
+    def draw(self, count: int, index: Tensor, noise: Noise) -> Tensor:
+        # One running total over all the rows needs float64, and so the CPU.
+        weight = self.weight.cpu().double()
+        total = torch.cat([weight.new_zeros(1), weight.cumsum(0)])
+        first = self.first[index].cpu()
+        last = first + self.counts[index].cpu() - 1
+        low = total[first]
+        target = low + (total[last + 1] - low) * noise.uniform(low.expand(count, -1))
+        picked = (torch.searchsorted(total, target, right=True) - 1).clamp(first, last)
+        return self.x[picked.to(self.x.device)]
+
+    @property
+    def size(self) -> int:
+        return self.x.numel() + 4 * len(self.x)

@@ -1,24 +1,32 @@
-"""The likelihood of rows with missing cells."""
+"""The likelihood of rows that are known in part."""
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
-from .._layout import RowSupport
-from .._models.base import Density, RowDistribution
-from .._models.ensemble import members_of, mix
-from .._variables import MAX_STATES
-from .particles import Particles
+from .._evidence import Cells, Evidence, cells_of
+from .._models.base import Density, RowDistribution, joint_of
+from .._models.joint import Joint
+from .._tensors import log_mean
+from .._variables import Noise
+from .._variables.support import RowSupport
+from .._variables.variable import MAX_STATES
+from .elimination import Eliminator
+from .enumeration import Enumerator
+from .particles import Sampler
 from .query import Query
-from .solve import solve
+from .solver import Solver, solve
 
 
 class NanMasked(RowDistribution):
-    """A likelihood whose ``log_prob`` integrates NaN cells out. Its samples are complete rows.
+    """A likelihood whose ``log_prob`` integrates unknown cells out. Its samples are complete.
+
+    It scores rows with NaN, or an ``Evidence``, also as the ``obs`` of a Pyro site.
 
     A row is exact if the unknowns that bear on its known cells have at most 4,096 joint values, or
     if a Bayesian network can eliminate them. Any other gets the log of an unbiased estimate, a
@@ -36,51 +44,67 @@ class NanMasked(RowDistribution):
     """
 
     def __init__(self, d: Density, *, particles: int = 64) -> None:
-        members_of(d)
-        self.base_dist, self._like = d, d._like
-        self.particles = checks.whole("particles", particles, 0)
+        joint = joint_of(d)
+        self.base_dist = d
+        self.particles = checks.size("particles", particles, 0)
         self._warned: set[bool] = set()  # shared with expanded copies
-        super().__init__(d._layout, d.batch_shape, d._validate_args)
+        super().__init__(joint.chains, joint.batch_shape, joint.validate)
 
     @constraints.dependent_property(event_dim=1)
     def support(self) -> constraints.Constraint:
-        return RowSupport(self._layout, missing=True)
+        return RowSupport(self._schema, missing=True)
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Complete rows (*sample_shape, *batch_shape, D)."""
-        return self.base_dist.expand(self.batch_shape).sample(tuple(sample_shape))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        """The log-density (...) of the known cells of rows (..., D)."""
+    def log_prob(self, value: Tensor | Evidence) -> Tensor:
+        """The log-probability (...) of what is known of rows (..., D)."""
         if torch.jit.is_tracing():
             raise ValueError(
                 "NanMasked refuses tracing, which would freeze one pattern of missing cells; "
                 "use Trace_ELBO rather than JitTrace_ELBO, and jit_compile=False"
             )
-        value = self._value(value, missing=True)
-        result, estimated = log_marginal(self.base_dist, value, self.particles, MAX_STATES)
-        if estimated and not self._warned:
+        joint = self._joint
+        if isinstance(value, Evidence):
+            cells = cells_of("value", value, joint.schema, joint.like)
+        else:
+            cells = Cells(self._rows(value).to(joint.like.dtype))
+        if joint.validate:
+            joint.schema.check("value", cells.known, missing=True)
+        result = log_marginal(joint, cells, evidence_solvers(Sampler(self.particles)), Noise())
+        if result.estimated and not self._warned:
             self._warned.add(True)
             warnings.warn(
                 "NanMasked is estimating some rows, so log_prob is random. That suits SVI, but not "
                 "NUTS, HMC or Laplace; particles=0 raises instead.",
                 stacklevel=1,  # one location, so that Python shows it once for a whole SVI run
             )
-        return result.expand(self._shape(value))
+        return result.log_prob
 
 
-def log_marginal(d: Density, x: Tensor, particles: int, exact_states: int) -> tuple[Tensor, bool]:
-    """The log-density of the known cells of checked rows, and whether any of it is an estimate."""
-    shape, results, estimated = d._shape(x), [], False
-    complete = not x.isnan().any() or not shape.numel()
-    for member in members_of(d):
-        if complete:
-            results.append(member._log_conditionals(x).sum(-1).expand(shape))
-            continue
-        rows, parts = [], []
-        for solution in solve(Query(member, x, shape), particles, exact_states, marginals=False):
-            rows.append(solution.rows)
+class Marginal(NamedTuple):
+    log_prob: Tensor  # (...)
+    estimated: bool  # whether any of it came from particles
+
+
+def evidence_solvers(sampler: Sampler, exact_states: int = MAX_STATES) -> list[Solver]:
+    """The solvers, in order, for when only the probability of the evidence is wanted."""
+    return [Eliminator(marginals=False), Enumerator(exact_states, marginals=False), sampler]
+
+
+def log_marginal(joint: Joint, cells: Cells, solvers: Sequence[Solver], noise: Noise) -> Marginal:
+    """The log-probability of checked evidence."""
+    shape = joint.shape_with(cells.known)
+    if not shape.numel() or (cells.complete and cells.power is None):
+        unchecked = Joint(joint.chains, joint.batch_shape, validate=False)
+        return Marginal(unchecked.log_prob(cells.known), estimated=False)
+    joint.refuse_nan()
+    estimated = False
+    by_member = []
+    for member, chain in enumerate(joint.chains):
+        rows = []
+        parts = []
+        for solution in solve(Query.of(chain, cells, shape), solvers, noise.branch(member)):
+            rows.append(solution.query.rows)
             parts.append(solution.log_evidence)
-            estimated |= isinstance(solution, Particles)
-        results.append(torch.cat(parts)[torch.cat(rows).argsort()].reshape(shape))
-    return (results[0] if len(results) == 1 else mix(torch.stack(results))).to(x.dtype), estimated
+            estimated |= solution.particles > 0
+        by_member.append(torch.cat(parts)[torch.cat(rows).argsort()].reshape(shape))
+    log_prob = by_member[0] if len(by_member) == 1 else log_mean(torch.stack(by_member))
+    return Marginal(log_prob.to(joint.like.dtype), estimated)

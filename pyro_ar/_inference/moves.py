@@ -5,69 +5,74 @@ import math
 import torch
 from torch import Tensor
 
-from .._layout import take
-from .._models.base import Autoregressive
+from .._tensors import take, widened
+from .._variables import Noise
+from .._variables.families import GAUSSIAN
+from .query import Query
 
 
-class Chains:
-    """P chains for each of R rows, over the cells that are ``solved`` but not ``known``."""
+class Walkers:
+    """P Markov chains (P, R, D) for each of a query's rows, over its hidden cells."""
 
-    def __init__(self, d: Autoregressive, x: Tensor, solved: Tensor, known: Tensor) -> None:
-        self.d, self.layout, self.x, self.solved = d, d._layout, x, solved
-        unknown = solved & ~known
-        self.unknowns = unknown.sum(-1)  # (R,)
-        number = take(take(unknown, self.layout.order).cumsum(-1), self.layout.rank) - 1
-        self.number = number.where(unknown, -len(self.layout) - 1).to(
-            x.dtype
-        )  # of each unknown, in order
-        self.terms = d._log_conditionals(x).where(solved, 0)
+    def __init__(self, query: Query, x: Tensor) -> None:
+        self.query = query
+        self.x = x
+        self.terms = query.score(x, query.essential)
+        schema = query.schema
+        self.unknowns = query.hidden.sum(-1)  # (R,)
+        number = take(take(query.hidden, schema.order).cumsum(-1), schema.rank) - 1
+        self.number = number.where(query.hidden, -len(schema) - 1)  # of each hidden cell, in order
 
-    def redraw_block(self) -> None:
-        """Propose a run of unknowns from their own conditionals, which cancel in the ratio.
+    def redraw_block(self, noise: Noise) -> None:
+        """Propose a run of hidden cells from their own conditionals, which cancel in the ratio.
 
         A run moves strongly coupled cells together, where no one of them could move alone.
         """
-        a, b = torch.rand(2, *self.x.shape[:-1], 1, device=self.x.device)
-        unknowns = self.unknowns[:, None]
-        length = ((unknowns + 1) ** a).floor()  # log-uniform
-        first = (b * (unknowns + length - 1)).floor() - length + 1
-        block = (self.number >= first) & (self.number < first + length)
-        x, score = self.d._sweep(self.x.masked_fill(block, math.nan), 0, len(self.layout))
-        terms = take(score(), self.layout.rank).where(self.solved, 0)
-        ratio = (terms - self.terms).masked_fill(block, 0).sum(-1)
-        self._accept(x, terms, torch.rand_like(ratio).log() < ratio)
+        query = self.query
+        schema = query.schema
+        for_length, for_place, coin = self._uniforms(3, noise)
+        length = ((self.unknowns + 1) ** for_length).floor()  # log-uniform
+        first = (for_place * (self.unknowns + length - 1)).floor() - length + 1
+        block = (self.number >= first[..., None]) & (self.number < (first + length)[..., None])
+        blank = self.x.masked_fill(block, math.nan)
+        x, conditionals = query.model.sweep(blank, 0, len(schema), schema.uniforms(blank, noise))
+        terms = take(query.terms(conditionals, x, query.essential, schema.order), schema.rank)
+        cancels = block & (terms > -math.inf)  # a cell outside its region does not
+        log_ratio = (terms - self.terms).masked_fill(cancels, 0).sum(-1)
+        self._accept(x, terms, coin.log() < log_ratio)
 
-    def nudge_cell(self, step: int) -> None:
-        """Make a symmetric proposal for one unknown, taking them in turn.
+    def nudge_cell(self, turn: int, noise: Noise) -> None:
+        """Make a symmetric proposal for one hidden cell, taking them in turn.
 
         A finite cell takes any other value, which for a binary one is Gibbs sampling. Any other
-        takes a step of the size of the particles' spread.
+        takes a step of up to three times the particles' spread.
         """
-        count, device = len(self.x), self.x.device
-        column = (self.number == (step % self.unknowns)[:, None]).long().argmax(-1)  # (R,)
-        row = torch.arange(len(column), device=device)
-        tables = self.layout.states, self.layout.first, [v.discrete for v in self.layout]
-        states, first, discrete = (
-            torch.as_tensor(table, device=device)[column] for table in tables
-        )
-        old = self.x[:, row, column]
-        other = (old - first + 1 + (torch.rand_like(old) * (states - 1)).floor()) % states.clamp(
-            min=1
-        ) + first
-        spread = (
-            old.std(0, correction=0) + discrete + 1e-3 * old.abs().mean(0) * (old == old[0]).all(0)
-        )
-        stride = torch.randn_like(old) * spread * 3 * 0.03 ** torch.rand(count, 1, device=device)
+        query = self.query
+        schema = query.schema
+        row = query.index
+        column = (self.number == (turn % self.unknowns)[:, None]).long().argmax(-1)  # (R,)
+        states = torch.as_tensor(schema.states, device=row.device)[column]
+        first = torch.as_tensor(schema.first, device=row.device)[column]
+        discrete = torch.as_tensor(schema.discrete, device=row.device)[column]
+        for_value, for_size, coin = self._uniforms(3, noise)
+        old = widened(self.x[:, row, column])
+
+        skipped = 1 + (for_value * (states - 1)).floor()
+        another = first + (old - first + skipped) % states.clamp(min=1)
+
+        collapsed = (old == old[0]).all(0)
+        spread = old.std(0, correction=0) + discrete + 1e-3 * old[0].abs() * collapsed
+        step = GAUSSIAN.deviate(for_value) * 3 * spread * 0.03**for_size
+        nearby = old + step.round().where(discrete, step)
+
         x = self.x.clone()
-        x[:, row, column] = other.where(
-            states > 0, old + stride.round().where(discrete, stride)
-        ).to(x.dtype)
-        terms = self.d._log_conditionals(x).where(self.solved, 0)
-        ratio = (terms - self.terms).sum(-1)
-        self._accept(x, terms, torch.rand_like(ratio) < ratio.sigmoid())
+        x[:, row, column] = another.where(states > 0, nearby).to(x.dtype)
+        terms = query.score(x, query.essential)
+        self._accept(x, terms, coin < (terms - self.terms).sum(-1).sigmoid())
+
+    def _uniforms(self, count: int, noise: Noise) -> tuple[Tensor, ...]:
+        return noise.uniform(self.x[..., :1].expand(-1, -1, count)).unbind(-1)
 
     def _accept(self, x: Tensor, terms: Tensor, accepted: Tensor) -> None:
-        self.x, self.terms = (
-            x.where(accepted[..., None], self.x),
-            terms.where(accepted[..., None], self.terms),
-        )
+        self.x = x.where(accepted[..., None], self.x)
+        self.terms = terms.where(accepted[..., None], self.terms)

@@ -1,127 +1,118 @@
-"""Estimated posteriors: sequential Monte Carlo, then MCMC moves where the particles need them."""
+"""Estimated posteriors: pilots, sequential Monte Carlo, and MCMC moves where they are needed."""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._layout import take
-from .moves import Chains
-from .query import Query, Solution, choose, tally
+from .. import _checks as checks
+from .._tensors import choose
+from .._variables import Noise
+from .effective_size import effective_size, evidence_variance
+from .moments import tally
+from .moves import Walkers
+from .pilots import pilot
+from .population import Population
+from .query import Query
+from .solver import Solution, Solver
 
-MAX_MOVES, PARTICLES_PER_MOVE, MOVES_PER_CHECK = 256, 40, 8
-DRAWS_PER_FAMILY = 100  # the most that moves are trusted to add: they may never leave a mode
+MAX_MOVES = 256
+PARTICLES_PER_MOVE = 40
+MOVES_PER_CHECK = 8
+MISSED = 4  # nats by which a pilot's evidence may exceed the final run's before that is distrusted
+
+
+@dataclass(frozen=True)
+class Sampler(Solver):
+    """Serves every row, with so many particles."""
+
+    particles: int
+    marginals: bool = False  # whether to move the particles and measure them
+    # The last completion (N, D) of each row, or NaN. It is one of the particles and is then
+    # replaced, so over many calls the gradient is unbiased, without pilots (Naesseth et al., 2020).
+    memory: Tensor | None = None
+    report: Callable[[float], object] = lambda rows: None  # told how much of a chunk is done
+
+    def solutions(self, query: Query, noise: Noise) -> Iterator["Particles"]:
+        if not self.particles:
+            raise ValueError(
+                f"particles=0 allows only exact answers, but the unknown cells of row "
+                f"{int(query.rows[0])} are not finite or have too many joint values"
+            )
+        checks.fits("one row's particles", self.particles, query.schema.outputs)
+        for index in query.chunks(self.particles):
+            yield Particles(query.select(index), self, noise)
 
 
 class Particles(Solution):
-    """P weighted completions of each of R rows. ``exp(log_evidence)`` is unbiased.
+    """P weighted completions of each of R rows. ``exp(log_evidence)`` is unbiased."""
 
-    Unknown cells are drawn from their conditionals and known cells weigh the particles, which are
-    resampled whenever their weights grow uneven. A family is the descendants of one original.
-    """
-
-    def __init__(self, query: Query, rows: Tensor, count: int, refine: bool) -> None:
-        self.query, self.layout, self.rows = query, query.layout, rows
-        self.solved, self.known = query.relevant[rows], query.known[rows]
-        d, evidence = query.model(rows), query.padded(rows, self.solved)
-        self.row = torch.arange(len(rows), device=rows.device)
-        self.x = evidence.detach().expand(count, -1, -1)  # (P, R, D)
-        self.family = torch.arange(count, device=rows.device)[:, None].repeat(1, len(rows))
-        self.log_weight = torch.zeros_like(self.family, dtype=torch.float64)
+    def __init__(self, query: Query, sampler: Sampler, noise: Noise) -> None:
+        self.query = query
+        self.solved = query.essential
+        self.particles = count = sampler.particles
         # Each stage replays the earlier inputs, so stages of about sqrt(D) balance the two costs.
-        stride = math.ceil(math.sqrt(len(self.layout)) * (0.5 if refine else 2))
-        end = int(take(self.solved.any(0), self.layout.order).nonzero().max()) + 1
+        stride = math.ceil(math.sqrt(len(query.schema)) * (0.5 if sampler.marginals else 2))
         with torch.no_grad():
-            for start in range(0, end, stride):
-                if start:
-                    self._resample(self.weight.square().sum(0) > 2 / count)
-                stop = min(start + stride, end)
-                self.x, score = d._sweep(self.x, start, stop)
-                self.log_weight += (
-                    score().where(take(self.known, self.layout.order[start:stop]), 0).sum(-1)
-                )
-            self.log_evidence = self.log_weight.logsumexp(0) - math.log(count)
-            if refine:
-                self._refine()
+            piloted = None
+            if sampler.memory is None and count > 1:
+                piloted = pilot(query, count, noise.branch(0))
+            self.population = Population(query, count, piloted.proposal if piloted else None)
+            if sampler.memory is not None:
+                self.population.pin(sampler.memory[query.rows])
+            self.population.run(noise.branch(1), stride)
+            self.log_evidence = self.population.log_evidence
+            self.evidence_variance = evidence_variance(self.population)
+            if sampler.marginals:
+                self.ess = self._refine(sampler.report, noise.branch(2))
+                if piloted:  # mass that a pilot found, and these particles did not
+                    missed = piloted.log_evidence > self.log_evidence + MISSED
+                    self.ess = self.ess.clamp(max=1).where(missed, self.ess)
         if torch.is_grad_enabled():
-            # Fisher's identity: the gradient is the posterior mean of the completions' gradients.
-            x = evidence.where(self.known, self.draw(max(count // 8, 1)))
-            joint = d._log_conditionals(x).where(self.solved, 0).sum(-1).mean(0)
-            self.log_evidence = self.log_evidence + (joint - joint.detach()).where(
-                joint.isfinite(), 0
-            )
+            self._attach_gradient(sampler.memory, noise.branch(3))
+
+    def moments(self, centre: Tensor) -> Tensor:
+        population = self.population
+        return tally(self.query.schema, population.x, population.weight, self.query.index, centre)
+
+    def draw(self, count: int, index: Tensor, noise: Noise) -> Tensor:
+        weight = self.population.weight[:, index]
+        return self.population.x[choose(weight, noise.uniform(weight[:1].expand(count, -1))), index]
 
     @property
-    def weight(self) -> Tensor:
-        """Normalised weights (P, R); all 0 where no particle is possible."""
-        return (self.log_weight - self.log_weight.logsumexp(0)).exp().nan_to_num(0)
+    def size(self) -> int:
+        return self.population.x.numel() + 6 * self.population.family.numel()
 
-    def moments(self) -> Tensor:
-        return tally(self.layout, self.x, self.weight, self.row, len(self.row))
+    def _attach_gradient(self, memory: Tensor | None, noise: Noise) -> None:
+        """Fisher's identity: the gradient is the posterior mean of the completions' gradients."""
+        query = self.query
+        drawn = self.draw(max(self.particles // 8, 1), query.index, noise)
+        if memory is not None:
+            memory[query.rows] = drawn[0].where(self.log_evidence.isfinite()[:, None], math.nan)
+        x = query.cells.known.where(query.known, drawn)
+        joint = query.score(x, self.solved).sum(-1).mean(0)
+        self.log_evidence = self.log_evidence + (joint - joint.detach()).where(joint.isfinite(), 0)
 
-    def draw(self, count: int) -> Tensor:
-        uniform = torch.rand(len(self.row), count, dtype=torch.float64, device=self.x.device)
-        return self.x[choose(self.weight.T, uniform).T, self.row]
-
-    def _resample(self, which: Tensor) -> None:
-        """Systematic resampling of some rows, which keeps each row's total weight."""
-        if not len(row := self.row[which]):
-            return
-        count, weight = len(self.x), self.weight[:, row].T
-        grid = (torch.arange(count, device=row.device) + torch.rand_like(weight[:, :1])) / count
-        parent = choose(weight, grid).T
-        self.x[:, row], self.family[:, row] = self.x[parent, row], self.family[parent, row]
-        self.log_weight[:, row] = self.log_weight[:, row].logsumexp(0) - math.log(count)
-
-    def _refine(self) -> None:
-        """Move the particles of each row until half of them count, or the budget is spent."""
-        count, possible = len(self.x), self.log_evidence > -math.inf
-        self.evidence_variance = (
-            self._by_family(self.weight, self.row).square().sum(0) - 1 / count
-        ).clamp(min=0)
-        self.ess = ess = self._effective_size(self.row).where(possible, 0)
-        for step in range(0, min(count // PARTICLES_PER_MOVE, MAX_MOVES), MOVES_PER_CHECK):
-            wanting = possible & (ess < count / 2)
-            if not len(row := self.row[wanting]):
+    def _refine(self, report: Callable[[float], object], noise: Noise) -> Tensor:
+        """Move each row's particles until half of them count, or the budget is spent."""
+        population = self.population
+        possible = self.log_evidence > -math.inf
+        ess = effective_size(population, self.query.index).where(possible, 0)
+        budget = min(self.particles // PARTICLES_PER_MOVE, MAX_MOVES)
+        for done in range(0, budget, MOVES_PER_CHECK):
+            report(len(self.query) * done / budget)
+            wanting = possible & (ess < self.particles / 2)
+            if not len(row := torch.nonzero(wanting)[:, 0]):
                 break
-            if not step:
-                self._resample(wanting)
-            chains = Chains(
-                self.query.model(self.rows[row]), self.x[:, row], self.solved[row], self.known[row]
-            )
-            for k in range(step // 2, (step + MOVES_PER_CHECK) // 2):
-                chains.redraw_block()
-                chains.nudge_cell(k)
-            self.x[:, row] = chains.x
-            ess[row] = self._effective_size(row)
-
-    def _effective_size(self, row: Tensor) -> Tensor:
-        """How many independent draws would estimate the worst cell's mean as well.
-
-        Families are nearly independent while their members are not, so the variance of an estimate
-        is that of the families' summed errors. This charges for copies, and credits moves.
-        """
-        weight = self.weight[:, row]
-        families = self._by_family(weight, row).square().sum(0)  # 1 / their effective number
-        x, unknown = self.x[:, row].double(), (self.solved & ~self.known)[row]
-        w = weight.unsqueeze(-1)
-        x = x.where(w > 0, 0)
-        error = x - (w * x).sum(0)
-        spread = (w * error.square()).sum(0)
-        variance = self._by_family(w * error, row).square().sum(0) / (1 - families[:, None]).clamp(
-            min=1e-12
-        )
-        # A discrete cell that is almost always the same says little about mixing; discount it.
-        discrete = torch.as_tensor([v.discrete for v in self.layout], device=x.device)
-        floor, plain = 0.01 * discrete.double() + 1e-200, weight.square().sum(0)
-        worst = ((variance + floor * plain[:, None]) / (spread + floor)).where(unknown, 0).amax(-1)
-        return (
-            (1 / torch.maximum(worst, plain))
-            .minimum(1 + DRAWS_PER_FAMILY * (1 / families - 1))
-            .clamp(min=1)
-        )
-
-    def _by_family(self, values: Tensor, row: Tensor) -> Tensor:
-        family = self.family[:, row]
-        index = family if values.dim() == 2 else family.unsqueeze(-1).expand_as(values)
-        return torch.zeros_like(values).scatter_add_(0, index, values)
+            own = noise.branch(done)
+            if not done:
+                population.resample(wanting, own, evenly=True)
+            walkers = Walkers(self.query.select(row), population.x[:, row])
+            for turn in range(done // 2, (done + MOVES_PER_CHECK) // 2):
+                walkers.redraw_block(own)
+                walkers.nudge_cell(turn, own)
+            population.x[:, row] = walkers.x
+            ess[row] = effective_size(population, row)
+        return ess

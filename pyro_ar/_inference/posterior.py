@@ -1,33 +1,36 @@
 """Any conditional of a joint distribution."""
 
+import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._models.base import Autoregressive, Density
-from .._models.ensemble import members_of, mix, responsibility
-from .._models.nodes import states_of
-from .._variables import MAX_STATES, Nominal
-from .query import Query, Solution, moment_start, tally
-from .solve import solve
+from .._evidence import Cells, Evidence, as_evidence, cells_of, event_regions
+from .._models.base import Density, joint_of
+from .._models.cell import as_number, probabilities
+from .._tensors import precise, widened
+from .._variables import Noise
+from . import events, quantiles
+from .answers import Answers
+from .mode import mode
 
-PARTICLES = 10_000
 LOW_ESS = 100  # below this, a probability can be off by 0.1
 
 
 class Posterior:
-    """What ``posterior`` returns: summaries, and a copy of the weights to sample from.
+    """What ``posterior`` returns. It holds a copy of the weights, so training does not change it.
 
     Attributes:
-        log_evidence: (...), the log-density of each row's known cells; -inf if they are impossible,
-            in which case the unknown cells' probabilities and means are 0.
+        log_evidence: (...), the log-probability of each row's evidence; -inf if that is impossible,
+            in which case the unknown cells' probabilities, moments and quantiles are 0.
         exact: (...), whether everything about the row is exact. ``log_evidence`` alone is also
-            exact wherever the unknowns that bear on the known cells can be summed.
+            exact wherever the unknowns that bear on the evidence can be summed.
         ess: (...), the effective number of independent draws; infinite where exact.
 
     Examples:
@@ -36,167 +39,185 @@ class Posterior:
         (tensor(True), tensor(inf), tensor([0.5000, 1.0000]), torch.Size([5, 2]))
     """
 
-    def __init__(self, d: Density, evidence: Tensor, particles: int) -> None:
-        self._d, self._layout, self._particles = d, d._layout, particles
-        self._shape, self._dtype = d._shape(evidence), d._like.dtype
-        self._x = evidence.to(self._dtype)
+    def __init__(
+        self,
+        d: Density,
+        evidence: Tensor | np.ndarray | Evidence,
+        particles: int | None = None,
+        *,
+        progress: bool | None = None,
+    ) -> None:
+        joint = joint_of(d).map(lambda tensor, _: tensor.detach().clone())
+        evidence = as_evidence("evidence", evidence)
+        with torch.no_grad():
+            cells = cells_of("evidence", evidence, joint.schema, joint.like)
+            cells = Cells(cells.known.clone(), cells.regions)
+        joint.schema.check("evidence", cells.known, missing=True)
+        if particles is not None:
+            particles = checks.size("particles", particles, 0)
+            checks.fits("one row's particles", particles, len(joint.schema))
+        if progress is not None:
+            progress = checks.flag("progress", progress)
+        self._answers = answers = Answers(joint, cells, particles, Noise.private(), progress)
+        self._schema = joint.schema
+        self._like = joint.like
+        self._shape = answers.shape
+
         # Results keep the known cells bit for bit, even those given in a wider dtype.
-        self._evidence = evidence.to(torch.promote_types(evidence.dtype, self._dtype)).expand(
-            *self._shape, -1
-        )
-        summaries = zip(*(self._summarize(member) for member in members_of(d)), strict=True)
-        log_evidence, moments, ess, variance = (torch.stack(parts) for parts in summaries)
-        self._share = share = responsibility(log_evidence)  # (members, N)
-        self._moments = (share.unsqueeze(-1) * moments).sum(0)
-        # The members' own errors, and those of the evidence that weighs them.
-        error = share.square() * (1 / ess + 4 * (1 - share).square() * variance)
-        self.log_evidence = mix(log_evidence).to(self._dtype).reshape(self._shape)
-        self.exact = ess.isinf().all(0).reshape(self._shape)
-        size = (1 / error.where(share > 0, 0).sum(0)).minimum(ess.new_tensor(particles * len(ess)))
-        self.ess = size.reshape(self._shape).masked_fill(self.exact, math.inf).to(self._dtype)
-
-    def probs(self, column: int | str) -> Tensor:
-        """The probabilities (..., K) of a finite column's values, from the lowest up.
-
-        Args:
-            column: An index, or the name of a node.
-        """
-        column = self._layout.column(column)
-        variable, start = self._layout.variables[column], moment_start(self._layout)
-        if variable.states is None:
-            raise ValueError(
-                f"probs needs a finite variable, but {self._layout.label(column)} is {variable}; "
-                "use mean or sample"
-            )
-        probs = self._moments[:, start[column] : start[column + 1]].reshape(
-            *self._shape, variable.states
-        )
-        seen = self._evidence[..., column, None]
-        return probs.where(seen.isnan(), seen == states_of(variable, probs)).to(self._dtype)
+        given = evidence.known.detach()
+        wider = torch.promote_types(given.dtype, self._like.dtype)
+        given = given.to(self._like.device, wider if self._like.is_cpu else self._like.dtype)
+        self._known = given.where(~given.isnan(), cells.known).expand(*self._shape, -1)
+        self.log_evidence = self._shaped(answers.log_evidence)
+        self.exact = answers.exact.reshape(self._shape)
+        self.ess = self._shaped(answers.ess)
 
     @property
     def mean(self) -> Tensor:
         """The mean (..., D) of each cell; NaN for an unknown ``Nominal`` one, which has none."""
-        start, means = moment_start(self._layout), []
-        for column, variable in enumerate(self._layout):
-            own = self._moments[:, start[column] : start[column + 1]]
-            mean = own[:, 0] if variable.states is None else own @ states_of(variable, own)
-            means.append(mean * math.nan if isinstance(variable, Nominal) else mean)
-        return self._with_evidence(torch.stack(means, -1).view_as(self._evidence))
+        return self._with_known(self._answers.mean_and_variance()[0].view_as(self._known))
 
-    @torch.no_grad()
+    @property
+    def variance(self) -> Tensor:
+        """The variance (..., D) of each cell: 0 if it is known, or else NaN for a ``Nominal``."""
+        variance = self._shaped(self._answers.mean_and_variance()[1])
+        return variance.where(self._known.isnan(), 0)
+
+    @functools.cached_property
+    def mode(self) -> Tensor:
+        """The most probable whole completion (..., D) of each row.
+
+        It is exact where the row is, and otherwise the best that a search from posterior draws
+        finds. So is that of an ensemble of networks with too many completions to list.
+        """
+        return self._with_known(mode(self._answers).view_as(self._known))
+
+    def probs(self, column: int | str | Sequence[int | str]) -> Tensor:
+        """The probabilities (..., K) of a finite column's values, from the lowest up.
+
+        Args:
+            column: An index, or the name of a node. A list of them gives the probabilities
+                (..., Ka, Kb, ...) of their joint values.
+        """
+        if isinstance(column, str) or not isinstance(column, Sequence):
+            return self._shaped(self._answers.probs(self._finite(column)))
+        columns = [self._finite(key) for key in column]
+        if not columns or len(set(columns)) < len(columns):
+            raise ValueError(f"probs needs some different columns, found {column!r}")
+        return self._shaped(events.joint_probs(self._answers, columns))
+
+    def probability(self, event: Evidence | Tensor) -> Tensor:
+        """The probability (...) that a row lies in all the ranges, sets and values of an event.
+
+        Args:
+            event: An ``Evidence`` whose known cells are discrete. Its rows broadcast with these.
+
+        Examples:
+            >>> p = ar.posterior(ar.FVSBNModule(3)(), torch.full((3,), torch.nan))
+            >>> p.probability(ar.Evidence(torch.tensor([1, 1, torch.nan])))
+            tensor(0.2500)
+        """
+        event = as_evidence("event", event)
+        regions = event_regions(event, self._schema, self._like)
+        shape = checks.broadcast("the event and the evidence", event.shape[:-1], self._shape)
+        return events.probability(self._answers, regions, shape).to(self._like.dtype)
+
+    def cdf(self, column: int | str, value: Any) -> Tensor:
+        """The probability (...) that a column is at most ``value``, a number or a tensor (...)."""
+        column = self._ordered("cdf", column)
+        value = as_number("value", value, self._like)
+        shape = checks.broadcast("the value and the evidence", value.shape, self._shape)
+        places = events.places_by_row(self._answers, shape)
+        by_row = quantiles.cdf(self._answers, column, value.expand(shape).flatten()[places])
+        result = self._like.new_empty(shape.numel())
+        result[places] = by_row.to(result.dtype)
+        return result.view(shape)
+
+    def quantile(self, column: int | str, q: Any) -> Tensor:
+        """The least value (...) of a column whose ``cdf`` reaches ``q``.
+
+        Args:
+            column: An index, or the name of a node.
+            q: A number from 0 to 1, or a sequence of Q of them, which gives (..., Q).
+
+        Examples:
+            >>> p = ar.posterior(ar.RNADEModule(2)(), torch.tensor([[0.5, torch.nan]] * 3))
+            >>> p.quantile(1, [0.025, 0.975]).shape  # a 95% interval for each row
+            torch.Size([3, 2])
+        """
+        column = self._ordered("quantile", column)
+        levels = probabilities("q", as_number("q", q, precise(self._like.new_empty(0))))
+        if levels.dim() > 1:
+            raise ValueError(f"q must be a number or a sequence, found shape {tuple(levels.shape)}")
+        result = quantiles.quantiles(self._answers, column, levels.reshape(-1))
+        return result.reshape((*self._shape, *levels.shape))
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Complete rows (*sample_shape, ..., D) with the known cells. It reruns the inference."""
-        self._require_possible(self.log_evidence.flatten(), torch.arange(self._shape.numel()))
-        count, rows = math.prod(sample_shape), self._shape.numel()
-        x = self._x.new_empty(count, rows, len(self._layout))
-        if x.numel():
-            picked = torch.multinomial(self._share.T, count, replacement=True).T
-            for k, member in enumerate(members_of(self._d)):
-                query = Query(member, self._x, self._shape)
-                for solution in self._solve(
-                    query, max(self._particles, count) if self._particles else 0
-                ):
-                    wanted = picked[:, solution.rows] == k
-                    self._require_possible(
-                        solution.log_evidence.where(wanted.any(0), 0), solution.rows
-                    )
-                    drawn = torch.cat(list(_complete(query, solution, count)))
-                    x[:, solution.rows] = drawn.where(wanted.unsqueeze(-1), x[:, solution.rows])
-        return self._with_evidence(x.view(*sample_shape, *self._evidence.shape))
+        """Complete rows (*sample_shape, ..., D) with the known cells."""
+        x = self._answers.sample(math.prod(sample_shape), Noise.private())
+        return self._with_known(x.view(*sample_shape, *self._known.shape))
 
-    def _solve(self, query: Query, particles: int) -> Iterator[Solution]:
-        # Listing several completions for each particle is cheaper than moving the particles.
-        states = max(MAX_STATES, min(8 * self._particles, 2**23 // len(self._layout)))
-        return solve(query, particles, states, marginals=True)
-
-    def _summarize(self, d: Autoregressive) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """One model's log-evidence, moments, effective size and evidence variance, row by row."""
-        query, widths = Query(d, self._x, self._shape), np.diff(moment_start(self._layout))
-        log_evidence, ess, variance = self._x.new_zeros(3, len(query.evidence), dtype=torch.float64)
-        moments = ess.new_zeros(len(ess), widths.sum())
-        for solution in self._solve(query, self._particles):
-            rows, possible, own = (
-                solution.rows,
-                solution.log_evidence > -math.inf,
-                solution.moments(),
-            )
-            log_evidence[rows], ess[rows], variance[rows] = (
-                solution.log_evidence,
-                solution.ess,
-                solution.evidence_variance,
-            )
-            if (unsolved := possible & ~solution.solved.all(-1)).any():
-                solved = solution.solved.repeat_interleave(
-                    torch.as_tensor(widths, device=rows.device), -1
-                )
-                own = own.where(solved, self._estimate(query, solution))
-                ess[rows[unsolved]] = ess[rows[unsolved]].clamp(max=self._particles)
-            moments[rows] = own.where(possible[:, None], 0)
-        return log_evidence, moments, ess, variance
-
-    def _estimate(self, query: Query, solution: Solution) -> Tensor:
-        """Moments from ancestral draws of the unsolved cells."""
-        if not self._particles:
+    def _finite(self, key: Any) -> int:
+        column = self._schema.column(key)
+        if (variable := self._schema.variables[column]).states is None:
             raise ValueError(
-                "particles=0 allows only exact answers, but some unknown cells cannot be summed"
+                f"probs needs a finite variable, but {self._schema.label(column)} is {variable}; "
+                "use mean, quantile, probability or sample"
             )
-        owner = torch.arange(len(solution.rows), device=solution.rows.device)
-        weight = solution.log_evidence.new_tensor(1 / self._particles)
-        draws = _complete(query, solution, self._particles)
-        return sum((tally(self._layout, x, weight, owner, len(owner)) for x in draws), weight * 0)
+        return column
 
-    def _with_evidence(self, x: Tensor) -> Tensor:
-        return x.to(self._evidence.dtype).where(self._evidence.isnan(), self._evidence)
-
-    @staticmethod
-    def _require_possible(log_evidence: Tensor, rows: Tensor) -> None:
-        if len(impossible := (log_evidence == -math.inf).nonzero()):
+    def _ordered(self, method: str, key: Any) -> int:
+        column = self._schema.column(key)
+        if not (variable := self._schema.variables[column]).ordered:
             raise ValueError(
-                f"cannot sample: the evidence of row {int(rows[int(impossible[0])])} has "
-                "probability zero, or, if it is not exact, is too rare for any particle to meet"
+                f"{method} needs ordered values, but {self._schema.label(column)} is {variable}; "
+                "use probs"
             )
+        return column
+
+    def _shaped(self, by_row: Tensor) -> Tensor:
+        return by_row.to(self._like.dtype).reshape((*self._shape, *by_row.shape[1:]))
+
+    def _with_known(self, x: Tensor) -> Tensor:
+        return x.to(self._known.dtype).where(self._known.isnan(), self._known)
 
 
-def _complete(query: Query, solution: Solution, count: int) -> Iterator[Tensor]:
-    """``count`` whole rows for each row of a solution, as chunks (n, R, D)."""
-    d = query.model(solution.rows)
-    for part in query.chunks(torch.arange(count), len(solution.rows)):
-        x = solution.draw(len(part)).where(solution.solved, math.nan)
-        yield x if solution.solved.all() else d._sweep(x, 0, len(query.layout))[0]
-
-
-def posterior(d: Density, evidence: Tensor, *, particles: int = PARTICLES) -> Posterior:
-    """The distribution of the unknown cells of each row, given its known ones.
+def posterior(
+    d: Density,
+    evidence: Tensor | np.ndarray | Evidence,
+    *,
+    particles: int | None = None,
+    progress: bool | None = None,
+) -> Posterior:
+    """The distribution of the unknown cells of each row, given what is known of it.
 
     It is exact where the unknowns are finite and few, or a Bayesian network can eliminate them,
     and otherwise comes from sequential Monte Carlo. Under 100 effective draws get a warning.
 
     Args:
         d: Any model or ensemble of this library. Its batch shape broadcasts with the rows.
-        evidence: Rows (..., D), with NaN in the unknown cells. Their patterns may differ.
-        particles: For each row that is not exact. With 0, such a row raises instead.
+        evidence: Rows (..., D) with NaN in the unknown cells, or an ``Evidence``. Their patterns
+            may differ.
+        particles: For each row that is not exact. With 0, such a row raises instead. The default
+            is 10,000, or fewer in a model so large that they would take minutes.
+        progress: Whether to show a progress bar. By default one appears after three seconds.
 
     Examples:
         >>> d = ar.FVSBN(torch.tensor([[0.0, 0.0], [8.0, 0.0]]), torch.tensor([0.0, -4.0]))
         >>> ar.posterior(d, torch.tensor([torch.nan, 1.0])).probs(0)
         tensor([0.0180, 0.9820])
     """
-    members_of(d)
-    evidence = checks.array("evidence", evidence).detach().to(d._like.device, copy=True)
-    checks.ends_with("evidence", evidence, d.event_shape)
-    d._layout.check("evidence", evidence.to(d._like.dtype), missing=True)
-    with torch.no_grad():
-        result = Posterior(
-            d._map(lambda tensor, _: tensor.detach().clone()),
-            evidence,
-            checks.whole("particles", particles, 0),
-        )
-    if (low := result.ess < LOW_ESS).any():
+    result = Posterior(d, evidence, particles, progress=progress)
+    warn_of_low_ess(widened(result.ess))
+    return result
+
+
+def warn_of_low_ess(ess: Tensor) -> None:
+    """Warn the caller of the function that calls this."""
+    if (low := ess < LOW_ESS).any():
         warnings.warn(
             f"the effective sample size is below {LOW_ESS} in {int(low.sum())} of {low.numel()} "
-            f"rows (lowest {float(result.ess.min()):.1f}), too low to trust; raise particles, or "
+            f"rows (lowest {float(ess.min()):.1f}), too low to trust; raise particles, or "
             "fit a model whose order puts the known cells first",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return result

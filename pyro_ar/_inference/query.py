@@ -1,99 +1,153 @@
-"""A batch of evidence on one model, and what a method of inference returns for some of its rows."""
+"""A batch of evidence on one model."""
 
+import functools
 import math
-from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._layout import Layout
-from .._models.base import Autoregressive
+from .._evidence import Cells
+from .._models import joint
+from .._models.chain import Chain
+from .._tensors import take
+from .._variables import Schema
+from .._variables.row import Conditionals
 
-CHUNK_CELLS = 2**21  # numbers in the widest array of one chunk of work
 
-
+@dataclass(eq=False)
 class Query:
-    """Evidence flattened to N rows, each with its own distribution."""
+    """R rows of evidence, each with its own model.
 
-    def __init__(self, d: Autoregressive, evidence: Tensor, batch_shape: torch.Size) -> None:
-        d._refuse_nan()
-        self.d, self.layout, self.batch_shape = d, d._layout, batch_shape
-        self.evidence = self._flat(d._settle(evidence))  # (N, D)
-        self.known = ~self.evidence.isnan()
-        self.relevant = d._relevant(self.known)
-        batched = (
-            math.prod(t.shape[t.dim() - dim :])
-            for t, dim in d._tensors()
-            if math.prod(t.shape[: t.dim() - dim]) > 1
+    A row's *constrained* cells are the known ones and those *restricted* to a range or a set. Only
+    their ancestors, the *upstream* cells, must be summed over. A restricted cell that is not
+    upstream brings its mass, and any other sums to 1.
+    """
+
+    chain: Chain
+    batch_shape: torch.Size  # of all the rows that there were
+    rows: Tensor  # (R,), the flat positions of these among them
+    cells: Cells
+    typical: Tensor  # (R, D)
+    known: Tensor  # (R, D)
+    restricted: Tensor  # (R, D)
+    upstream: Tensor  # (R, D)
+
+    @classmethod
+    def of(cls, chain: Chain, cells: Cells, batch_shape: torch.Size) -> "Query":
+        """Flatten evidence that broadcasts to ``batch_shape``."""
+        cells = Cells(chain.settle(cells.known), cells.regions, cells.power).flatten(batch_shape)
+        known = ~cells.known.isnan()
+        restricted = cells.restricted()
+        return cls(
+            chain=chain,
+            batch_shape=batch_shape,
+            rows=torch.arange(len(cells), device=known.device),
+            cells=cells,
+            typical=chain.typical.detach().expand(*batch_shape, -1).reshape(known.shape),
+            known=known,
+            restricted=restricted,
+            upstream=chain.upstream(known | restricted),
         )
-        self.width = max(self.layout.outputs, d._working_width) + sum(
-            batched
-        )  # what one completion costs
-        self._typical = self._flat(d._typical.detach())
 
-    def model(self, rows: Tensor) -> Autoregressive:
-        """The distributions of these rows."""
-        return self.d._select(self.batch_shape, rows)
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def padded(self, rows: Tensor, keep: Tensor) -> Tensor:
-        """These rows, with a harmless value in each cell that is not to be kept."""
-        return self.evidence[rows].where(keep, self._typical[rows])
+    def select(self, index: Tensor) -> "Query":
+        """Some of the rows, by their indices here."""
+        return Query(
+            chain=self.chain,
+            batch_shape=self.batch_shape,
+            rows=self.rows[index],
+            cells=self.cells.select(index),
+            typical=self.typical[index],
+            known=self.known[index],
+            restricted=self.restricted[index],
+            upstream=self.upstream[index],
+        )
 
-    def chunks(self, rows: Tensor, copies: int) -> tuple[Tensor, ...]:
-        """Split rows so that ``copies`` completions of each fit in a chunk."""
-        return rows.split(max(CHUNK_CELLS // (copies * self.width), 1)) if len(rows) else ()
+    @property
+    def schema(self) -> Schema:
+        return self.chain.schema
 
-    def _flat(self, x: Tensor) -> Tensor:
-        return x.expand(*self.batch_shape, -1).reshape(-1, len(self.layout))
+    @property
+    def index(self) -> Tensor:
+        """0 to R - 1."""
+        return torch.arange(len(self), device=self.rows.device)
 
+    @functools.cached_property
+    def model(self) -> Chain:
+        """The models (R,) of these rows."""
+        return self.chain.select(self.batch_shape, self.rows)
 
-class Solution(ABC):
-    """The posterior of R rows over their ``solved`` cells, on which no other cell bears."""
+    @functools.cached_property
+    def essential(self) -> Tensor:
+        """The cells (R, D) without whose values the evidence cannot be scored."""
+        return self.known | self.upstream
 
-    rows: Tensor  # (R,)
-    solved: Tensor  # (R, D), including the known cells
-    log_evidence: Tensor  # (R,) in float64, differentiable
-    ess: Tensor | float = math.inf
-    evidence_variance: Tensor | float = 0.0  # of log_evidence, where that is an estimate
+    @functools.cached_property
+    def hidden(self) -> Tensor:
+        """The unknown ones among them."""
+        return self.upstream & ~self.known
 
-    @abstractmethod
-    def moments(self) -> Tensor:
-        """See ``tally``: (R, M), meaningful for the solved cells."""
+    @functools.cached_property
+    def restricted_columns(self) -> set[int]:
+        """The columns in which any row is restricted."""
+        return {column for column in self.cells.regions if self.restricted[:, column].any()}
 
-    @abstractmethod
-    def draw(self, count: int) -> Tensor:
-        """Posterior draws (count, R, D), meaningful in the solved cells."""
+    def padded(self, kept: Tensor) -> Tensor:
+        """The rows (R, D), with a harmless value in each cell that is not ``kept``."""
+        return self.cells.known.where(kept, self.typical)
 
+    def capacity(self, extra: int = 0) -> int:
+        """How many completions fit in a chunk of work, if each takes ``extra`` numbers more."""
+        shapes = self.chain.shapes()
+        copied = sum(math.prod(event) for batch, event in shapes if math.prod(batch) > 1)
+        return max(joint.rows_in_a_chunk(self.chain, copied + extra), 1)
 
-def moment_start(layout: Layout) -> np.ndarray:
-    """Where each column's moments begin: a finite column has a probability for each value."""
-    return np.cumsum([0, *layout.states.clip(min=1)])
+    def chunks(self, copies: int) -> tuple[Tensor, ...]:
+        """Indices of rows, so that ``copies`` completions of each fit in a chunk."""
+        return self.index.split(max(self.capacity() // copies, 1)) if len(self) else ()
 
+    def score(self, x: Tensor, solved: Tensor) -> Tensor:
+        """The ``terms`` (..., R, D) of completions (..., R, D)."""
+        return self.terms(self.model.conditionals(x), x, solved)
 
-def tally(layout: Layout, x: Tensor, weight: Tensor, owner: Tensor, owners: int) -> Tensor:
-    """The weighted moments (owners, M) of rows (..., D): probabilities if finite, else the mean."""
-    start, first, states = (
-        torch.as_tensor(a, device=x.device)
-        for a in (moment_start(layout), layout.first, layout.states)
-    )
-    size = int(start[-1])
-    index = (
-        (x.long() + (start[:-1] - first))
-        .clamp_(start[:-1], start[1:] - 1)
-        .add_(size * owner.unsqueeze(-1))
-    )
-    weight = weight.unsqueeze(-1).expand_as(x)
-    terms = weight if layout.states.all() else weight * x.where((states == 0) & (weight > 0), 1)
-    return (
-        weight.new_zeros(owners * size)
-        .index_add_(0, index.flatten(), terms.flatten())
-        .view(owners, size)
-    )
+    def terms(
+        self,
+        conditionals: Conditionals,
+        x: Tensor,
+        solved: Tensor,
+        columns: np.ndarray | None = None,
+    ) -> Tensor:
+        """Each cell's share of the log-probability of the evidence and the ``solved`` cells.
 
+        ``conditionals``, like the result, are those of ``columns``, by default all of them.
+        """
 
-def choose(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Indices (R, n) at the quantiles ``uniform`` (R, n) of ``weights`` (R, K)."""
-    total = weights.cumsum(-1).contiguous()
-    target = (uniform * total[:, -1:]).contiguous()
-    return torch.searchsorted(total, target, right=True).clamp(max=weights.shape[-1] - 1)
+        def own(cells: Tensor) -> Tensor:
+            return cells if columns is None else take(cells, columns)
+
+        terms = conditionals.log_prob(own(x)).where(own(solved), 0)
+        if self.cells.power is not None:
+            power = own(self.cells.power)
+            terms = power * terms.where(power > 0, 0)
+        if not self.restricted_columns:
+            return terms
+
+        by_cell = list(terms.unbind(-1))
+        for cell, column in enumerate(range(len(self.schema)) if columns is None else columns):
+            if column not in self.restricted_columns:
+                continue
+            region = self.cells.regions[column]
+            restricted = self.restricted[:, column]
+            value = x[..., column]
+            term = by_cell[cell]
+            if region.values is not None and not self.schema.discrete[column]:
+                term = conditionals[cell].log_mass_between(value, value)  # never a density
+            term = term.where(region.contains(value), -math.inf)
+            if not solved[restricted, column].all():
+                term = term.where(solved[:, column], conditionals[cell].log_mass(region))
+            by_cell[cell] = term.where(restricted, by_cell[cell])
+        return torch.stack(by_cell, -1)

@@ -1,18 +1,58 @@
 """FVSBN: a logistic regression for each variable on those before it."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
-from .._layout import Layout, Order
-from .._scan.network import linear
+from .._tensors import linear
+from .._variables import Schema, Uniforms
+from .._variables.orders import Order
+from .._variables.row import Outputs
 from . import start
-from .base import Autoregressive
-from .module import AutoregressiveModule, weight
-from .nade import MATRIX, NADE, direct_terms, matrix_shape
+from .base import MATRIX, Autoregressive, present
+from .chain import Chain, Swept
+from .module import AutoregressiveModule
+from .nade_chain import NADEChain, direct_terms
+from .objective import Objective
+from .parameters import weight
+
+
+@dataclass(eq=False)
+class FVSBNChain(Chain):
+    """The tensors of an ``FVSBN``, which describes them."""
+
+    schema: Schema
+    weight: Tensor
+    bias: Tensor
+
+    event_dims: ClassVar = {"weight": 2, "bias": 1}
+    triangular: ClassVar = "weight"
+
+    def __post_init__(self) -> None:
+        columns = len(self.schema)
+        self.check_shapes(weight=(columns, columns), bias=(columns,))
+
+    def conditionals(self, x: Tensor) -> Outputs:
+        return Outputs(self.schema, self.bias + direct_terms(self.schema, self.weight, x))
+
+    def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
+        columns = len(self.schema)
+        without_hidden_units = NADEChain(
+            schema=self.schema,
+            activation="sigmoid",
+            input_weight=self.bias.new_zeros(columns, 0),
+            hidden_bias=self.bias.new_zeros(0),
+            output_weight=self.bias.new_zeros(columns, 0),
+            output_bias=self.bias,
+            direct_weight=self.weight,
+            loc=self.bias.new_zeros(columns),
+            scale=self.bias.new_ones(columns),
+            tails=None,
+        )
+        return without_hidden_units.sweep(x, start, stop, uniforms)
 
 
 class FVSBN(Autoregressive):
@@ -35,7 +75,6 @@ class FVSBN(Autoregressive):
     """
 
     arg_constraints = {"weight": MATRIX, "bias": constraints.real_vector}  # noqa: RUF012
-    _triangular = "weight"
     weight: Tensor
     bias: Tensor
 
@@ -47,21 +86,9 @@ class FVSBN(Autoregressive):
         order: Order = None,
         validate_args: bool | None = None,
     ) -> None:
-        D = matrix_shape("weight", weight)[0]
-        self._like = weight
-        batch_shape = self._keep(weight=(weight, (D, D)), bias=(bias, (D,)))
-        super().__init__(Layout.of(D, order), batch_shape, validate_args)
-        self._refuse_nan()
-
-    def _log_conditionals(self, x: Tensor) -> Tensor:
-        logits = self.bias + direct_terms(self._layout, self.weight, x)
-        return self._layout.log_prob(logits, x, x, x)  # Binary ignores loc and scale
-
-    def _sweep(self, x: Tensor, start: int, stop: int) -> tuple[Tensor, Callable[[], Tensor]]:
-        none = self.bias.new_zeros(len(self._layout), 0)  # a NADE without hidden units
-        options: dict[str, Any] = {"order": self._layout, "validate_args": False}
-        nade = NADE(none, none[0], none, self.bias, direct_weight=self.weight, **options)
-        return nade._sweep(x, start, stop)
+        schema = Schema.of(checks.matrix_rows("weight", weight), order)
+        super().__init__(FVSBNChain(schema, weight, bias), validate_args)
+        self._joint.refuse_nan()
 
 
 class FVSBNModule(AutoregressiveModule):
@@ -79,11 +106,10 @@ class FVSBNModule(AutoregressiveModule):
         torch.Size([5])
     """
 
-    _default_l1 = 0.3
-
     def __init__(self, features: int, *, context_features: int = 0, order: Order = None) -> None:
         D = checks.whole("features", features, 1)
-        super().__init__(Layout.of(D, order), context_features)
+        checks.fits("a weight", D, D)
+        super().__init__(Schema.of(D, order), context_features)
         self.weight = weight(D, D)
         self.bias = weight(D)
         self.context_weight = weight(self.context_features, D) if self.context_features else None
@@ -95,15 +121,18 @@ class FVSBNModule(AutoregressiveModule):
         if (context := self._context(context)) is not None:
             assert self.context_weight is not None
             bias = bias + linear(context, self.context_weight)
-        return FVSBN(self.weight, bias, order=self._layout, validate_args=False)._validating()
+        return present(FVSBN, FVSBNChain(self._schema, self.weight, bias))
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
-        for column, variable in enumerate(self._layout):
-            self.bias[column] = start.marginal(variable, x[:, column])[0]
+        for column, variable in enumerate(self._schema):
+            self.bias[column] = start.marginal(start.Column(variable, x[:, column]))[0]
+
+    def _objective(self) -> Objective:
+        return Objective(self, l1=0.3)
 
     def _config(self) -> dict[str, Any]:
         return {
-            "features": len(self._layout),
+            "features": len(self._schema),
             "context_features": self.context_features,
-            "order": self._layout.order.tolist(),
+            "order": self._schema.order.tolist(),
         }

@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
-from .._layout import Order
 from .._variables import Real
-from .nade import NADE, NADEModule, matrix_shape
+from .._variables.orders import Order
+from .base import present
+from .nade import NADE, NADEModule
 
 
 class RNADE(NADE):
@@ -30,6 +31,7 @@ class RNADE(NADE):
         direct_weight: (..., O, D).
         loc: (..., D).
         scale: (..., D).
+        tails: (..., D, 2).
         validate_args: Whether to check values.
 
     Examples:
@@ -55,6 +57,7 @@ class RNADE(NADE):
         direct_weight: Tensor | None = None,
         loc: Tensor | None = None,
         scale: Tensor | None = None,
+        tails: Tensor | None = None,
         validate_args: bool | None = None,
     ) -> None:
         variable = Real(components=components, family=family, equal_weights=equal_weights)
@@ -63,12 +66,13 @@ class RNADE(NADE):
             hidden_bias,
             output_weight,
             output_bias,
-            variables=[variable] * matrix_shape("input_weight", input_weight)[0],
+            variables=[variable] * checks.matrix_rows("input_weight", input_weight),
             order=order,
             activation=activation,
             direct_weight=direct_weight,
             loc=loc,
             scale=scale,
+            tails=tails,
             validate_args=validate_args,
         )
 
@@ -109,7 +113,7 @@ class RNADEModule(NADEModule):
     ) -> None:
         variable = Real(components=components, family=family, equal_weights=equal_weights)
         super().__init__(
-            [variable] * checks.whole("features", features, 1),
+            [variable] * checks.size("columns", checks.whole("features", features, 1)),
             hidden=hidden,
             context_features=context_features,
             order=order,
@@ -119,9 +123,9 @@ class RNADEModule(NADEModule):
 
     def forward(self, context: Tensor | None = None) -> RNADE:
         """The distribution, given a context (..., C) if the module takes one."""
-        options = vars(self.variables[0]) | self._options()
-        return RNADE(*self._arguments(context), **options)._validating()
+        return present(RNADE, self._chain(context))
 
     def _config(self) -> dict[str, Any]:
         config = super()._config()
-        return {"features": len(config.pop("variables")), **vars(self.variables[0]), **config}
+        variables = config.pop("variables")
+        return {"features": len(variables), **variables[0].config(), **config}

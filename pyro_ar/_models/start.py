@@ -1,38 +1,95 @@
 """Starting values that put training near a good fit."""
 
+import math
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._variables import Real, Variable
+from .._variables import Schema, Units, Variable
+from .._variables.units import UNSCALED
 
-MAX_REGRESSORS, MAX_ROWS = 64, 8192  # each column's least squares costs rows x regressors**2
+MAX_REGRESSORS = 64  # each column's least squares costs rows x regressors**2
+MAX_ROWS = 8192
+ROWS_PER_REGRESSOR = 4  # the fewest with which to regress at all
+AMPLE_ROWS_PER_REGRESSOR = 10  # complete ones, with which the others are left out
 
 
-def marginal(variable: Variable, z: Tensor) -> Tensor:
-    """Outputs (O,) that match the known cells of a standardised column (N,)."""
-    return variable.start(z[~z.isnan()])
+class Column(NamedTuple):
+    """One column of the rows that a module starts from."""
+
+    variable: Variable
+    z: Tensor  # (N,), standardised, with NaN in the missing cells
+    units: Units = UNSCALED
 
 
-def regression(variable: Variable, z: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """A bias (O,) and linear weights (O, I) for a column (N,), from the inputs (N, I) it may see.
+class Line(NamedTuple):
+    """A least-squares fit, in float64 on the CPU."""
 
-    A ``Real`` column starts at ridge regression, with its mixture laid over the residuals. Any
-    other starts at its marginal.
+    slope: Tensor  # (I,)
+    residuals: Tensor  # (n,), which keep the intercept
+
+
+def ordinary(x: Tensor, units: Units) -> Tensor:
+    """Standardised values, with NaN for the wild ones, which would tilt any line."""
+    z = units.standardize(x)
+    return z.masked_fill(units.beyond_knee(z), math.nan)
+
+
+def earlier_inputs(schema: Schema, column: int) -> np.ndarray:
+    """The inputs on which a column of a NADE is regressed."""
+    return schema.input_index(schema.order[: schema.rank[column]])[-MAX_REGRESSORS:]
+
+
+def marginal(column: Column) -> Tensor:
+    """Outputs (O,) that match the known cells of a column."""
+    wild = column.units.beyond_knee(column.z)
+    return _covering(column, column.variable.start(column.z[~column.z.isnan() & ~wild]))
+
+
+def regression(column: Column, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """A bias (O,) and linear weights (O, I) for a column, from the inputs (N, I) that it may see.
+
+    A real column starts at ridge regression, with its mixture laid over the residuals. Any other
+    starts at its marginal.
     """
-    weight = z.new_zeros(variable.outputs, inputs.shape[1])
-    known = ~z.isnan()
-    rows, width = int(known.sum()), inputs.shape[1]
-    if not isinstance(variable, Real) or not 0 < width <= min(MAX_REGRESSORS, rows // 4):
-        return marginal(variable, z), weight
-    chosen = known.nonzero()[:: -(-rows // MAX_ROWS), 0]
-    design, target = inputs[chosen].double(), z[chosen].double()
+    variable = column.variable
+    weight = column.z.new_zeros(variable.outputs, inputs.shape[1])
+    line = None if variable.discrete else least_squares(column, inputs)
+    if line is None:
+        return marginal(column), weight
+    weight[variable.regressed] = line.slope.to(weight)
+    return _covering(column, variable.start(line.residuals.to(weight))), weight
+
+
+def least_squares(column: Column, inputs: Tensor) -> Line | None:
+    """Ridge regression of a column's ordinary cells on inputs (N, I), if there are enough rows."""
+    width = inputs.shape[1]
+    usable = ~column.z.isnan() & ~column.units.beyond_knee(column.z)
+    if not 0 < width <= min(MAX_REGRESSORS, int(usable.sum()) // ROWS_PER_REGRESSOR):
+        return None
+    complete = usable & ~inputs.isnan().any(-1)
+    if complete.sum() >= AMPLE_ROWS_PER_REGRESSOR * (width + 2):
+        usable = complete
+    chosen = usable.nonzero()[:: -(-int(usable.sum()) // MAX_ROWS), 0]
+    design = inputs[chosen].cpu().double()
+    target = column.z[chosen].cpu().double()
     mean = design.nanmean(0).nan_to_num()
     design = (design - mean).nan_to_num()  # an unknown cell counts as its column's mean
-    ridge = torch.eye(width, dtype=design.dtype, device=z.device)
-    gram, pull = design.T @ design, design.T @ target
+    ridge = torch.eye(width, dtype=design.dtype, device=design.device)
+    gram = design.T @ design
+    pull = design.T @ target
     slope = torch.linalg.solve(gram + ridge, pull)
     # Solve again with a ridge in proportion to the noise, so near-exact relations stay exact.
     noise = (target - design @ slope).var().clamp(min=1e-6)
     slope = torch.linalg.solve(gram + width * noise * ridge, pull)
-    weight[variable.locations] = slope.to(z.dtype)
-    return variable.start((target - (design + mean) @ slope).to(z.dtype)), weight
+    return Line(slope, target - (design + mean) @ slope)
+
+
+def _covering(column: Column, outputs: Tensor) -> Tensor:
+    """Starting outputs that give the column's wild cells their share."""
+    wild = column.z[column.units.beyond_knee(column.z)]
+    if not len(wild):
+        return outputs
+    return column.variable.cover(outputs, wild, len(wild) / int((~column.z.isnan()).sum()))

@@ -13,12 +13,16 @@ def was_forked() -> bool:
     return os.getpid() != _PID
 
 
+def can_recompute() -> bool:
+    """Whether checkpoints work, which they do not under tracing and ``torch.func``."""
+    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def is_transformed() -> bool:
     """Whether something is recording or rewriting torch operations, and would miss a kernel."""
     return (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or not can_recompute()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
     )

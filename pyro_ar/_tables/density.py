@@ -12,16 +12,21 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
 from .. import _checks as checks
-from .._inference.marginal import log_marginal
-from .._inference.posterior import PARTICLES, posterior
-from .._models.base import Density
-from .._models.module import AutoregressiveModule
+from .._evidence import Cells as Known
+from .._inference.answers import PARTICLES, Answers
+from .._inference.marginal import evidence_solvers, log_marginal
+from .._inference.particles import Sampler
+from .._inference.posterior import warn_of_low_ess
+from .._models.base import Density, joint_of
+from .._models.inputs import checked_rows
+from .._models.module import AutoregressiveModule, internals
 from .._models.nade import NADEModule
-from .._models.network import BayesianNetwork
-from .._models.network_module import BayesianNetworkModule
-from .._training.fit import fit
-from .._training.team import seeded
-from .._variables import MAX_STATES, Variable
+from .._models.parameters import drawing_from
+from .._networks.distribution import BayesianNetwork
+from .._networks.module import BayesianNetworkModule
+from .._training.fit import train
+from .._training.settings import Options
+from .._variables import Noise, Variable
 from . import values
 from .column import Column
 from .infer import infer
@@ -89,9 +94,10 @@ class TableDensity(DensityMixin, BaseEstimator):
         columns = [infer(name, df.iloc[:, k], types.get(name)) for k, name in enumerate(df.columns)]
         x = _encode(columns, df)
         x = x[~x.isnan().all(-1)]  # empty rows say nothing, and should not even move the split
-        with seeded(self._seed(None), x):
+        noise = Noise(self._seed(None))
+        with drawing_from(noise):
             module = self._module(columns).double()
-            fit(module, x, epochs=self.epochs, l1=self.l1, progress=self.progress)
+        train(module, x, Options(epochs=self.epochs, l1=self.l1, progress=self.progress), noise)
         return self._adopt(columns, module)
 
     def score_samples(self, df: pd.DataFrame) -> np.ndarray:
@@ -130,9 +136,8 @@ class TableDensity(DensityMixin, BaseEstimator):
         """
         x = self.encode(df)
         holed = x.isnan().any(-1)
-        with seeded(0, x):
-            answer = posterior(self.module_(), x[holed], particles=self.particles)
-        x[holed] = answer.mean
+        answer = _answers(self.module_(), x[holed], self.particles, Noise(0, shared=True))
+        x[holed] = answer.mean_and_variance()[0].where(x[holed].isnan(), x[holed])
         result = df.reset_index(drop=True).copy()
         for k, column in enumerate(self._columns):
             if column.labels is not None:
@@ -147,11 +152,12 @@ class TableDensity(DensityMixin, BaseEstimator):
 
         As in scikit-learn, an integer ``random_state``, here or on the estimator, repeats the rows.
         """
-        shape, (d, evidence) = (checks.whole("n", n, 0),), self._question(given, do)
-        with seeded(self._seed(random_state), evidence):
-            return self.decode(
-                d.sample(shape) if evidence.isnan().all() else posterior(d, evidence).sample(shape)
-            )
+        count = checks.whole("n", n, 0)
+        d, evidence = self._question(given, do)
+        noise = Noise(self._seed(random_state))
+        if evidence.isnan().all():
+            return self.decode(joint_of(d).sample(torch.Size([count]), noise))
+        return self.decode(_answers(d, evidence, None, noise).sample(count, noise)[:, 0])
 
     def query(self, column: Any, given: Cells = None, *, do: Cells = None) -> pd.Series:
         """A column's distribution, given some cells and under the intervention ``do``.
@@ -163,11 +169,11 @@ class TableDensity(DensityMixin, BaseEstimator):
         d, evidence = self._question(given, do)
         _mapping("query", {column: None}, self.types_)
         k = list(self.types_).index(column)
-        with seeded(0, evidence):
-            answer = posterior(d, evidence)
-            if (labels := self._columns[k].labels) is not None:
-                return pd.Series(answer.probs(k).numpy(), pd.Index(labels), name=column)
-            draws = pd.Series(answer.sample((PARTICLES,))[:, k].numpy(), name=column)
+        noise = Noise(0)
+        answer = _answers(d, evidence, None, noise)
+        if (labels := self._columns[k].labels) is not None:
+            return pd.Series(answer.probs(k)[0].numpy(), pd.Index(labels), name=column)
+        draws = pd.Series(answer.sample(PARTICLES, noise)[:, 0, k].numpy(), name=column)
         return draws.describe([0.05, 0.25, 0.5, 0.75, 0.95]).drop(["count", "min", "max"])
 
     def encode(self, df: pd.DataFrame) -> Tensor:
@@ -179,7 +185,8 @@ class TableDensity(DensityMixin, BaseEstimator):
     def decode(self, x: Tensor) -> pd.DataFrame:
         """Rows (N, D) of ``module_`` as a frame with the training labels and dtypes."""
         check_is_fitted(self)
-        rows = self.module_._checked_rows("x", x, None)[0].numpy(force=True)
+        schema = internals(self.module_).schema
+        rows = checked_rows("x", x, schema, self.module_.scale).numpy(force=True)
         cells = [
             values.to_dtype(c.decode(rows[:, k], c.dtype), c.dtype)
             for k, c in enumerate(self._columns)
@@ -232,13 +239,11 @@ class TableDensity(DensityMixin, BaseEstimator):
 
     @torch.no_grad()
     def _marginal(self, x: Tensor) -> Tensor:
-        with seeded(0, x):
-            return torch.cat(
-                [
-                    log_marginal(self.module_(), part, self.particles, MAX_STATES)[0]
-                    for part in x.split(8192)
-                ]
-            )
+        joint = joint_of(self.module_())
+        solvers = evidence_solvers(Sampler(self.particles))
+        noise = Noise(0, shared=True)
+        parts = [log_marginal(joint, Known(part), solvers, noise) for part in x.split(8192)]
+        return torch.cat([part.log_prob for part in parts])
 
     def _question(self, given: Cells, do: Cells) -> tuple[Density, Tensor]:
         """The distribution under an intervention, and one row of evidence."""
@@ -290,6 +295,12 @@ class TableDensity(DensityMixin, BaseEstimator):
     ) -> Self:
         loaded = [Column.load(*pair) for pair in zip(columns, module.variables, strict=True)]
         return cls(**params)._adopt(loaded, module)
+
+
+def _answers(d: Density, evidence: Tensor, particles: int | None, noise: Noise) -> Answers:
+    answers = Answers(joint_of(d), Known(evidence), particles, noise)
+    warn_of_low_ess(answers.ess)
+    return answers
 
 
 def _encode(columns: list[Column], df: pd.DataFrame) -> Tensor:

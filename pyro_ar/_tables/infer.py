@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from .. import _checks as checks
-from .._variables import MAX_STATES, Binary, Integer, Nominal, Real, Variable
+from .._variables import Binary, Integer, Nominal, Real, Variable
+from .._variables.variable import MAX_STATES
 from . import values
 from .column import Column
 
@@ -43,7 +44,7 @@ def infer(name: Any, series: pd.Series, asked: Variable | str | None) -> Column:
         asked = Integer(low=0 if numeric and min(found) >= 0 else None)
     if asked == "real":
         asked = Real()
-    if isinstance(asked, Real | Integer):
+    if isinstance(asked, Variable) and asked.scaled:
         return Column(name, asked, series.dtype, None)
 
     labels = [values.plain(label) for label in series.dtype.categories] if declared else found

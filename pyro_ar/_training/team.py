@@ -1,8 +1,5 @@
 """The processes that share one ``fit``: one alone, or several under ``torchrun``."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, distributed, nn
 
@@ -15,9 +12,8 @@ class Team:
             distributed.init_process_group(distributed.get_default_backend_for_device(device))
         joined = distributed.is_available() and distributed.is_initialized()
         self.device = device
-        self.rank, self.size = (
-            (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
-        )
+        self.rank = distributed.get_rank() if joined else 0
+        self.size = distributed.get_world_size() if joined else 1
 
     def total(self, *values: float) -> list[float]:
         """Each value summed over the ranks."""
@@ -35,37 +31,20 @@ class Team:
         """Rank 0's value."""
         return self.total(value if self.rank == 0 else 0.0)[0]
 
-    def seed(self) -> int:
-        """A seed for all ranks, from rank 0's global generator."""
-        return int(self.first(int(torch.randint(2**31, ()))))
-
-    def shuffle(self, count: int) -> Tensor:
-        """Rank 0's random permutation: the ranks' generators drift apart as they draw particles."""
-        order = torch.randperm(count)
-        if self.size > 1:
-            distributed.broadcast(order := order.to(self.device), 0)
-        return order.cpu()
-
     def share(self, module: nn.Module) -> None:
         """Give every rank the weights, scales and order of rank 0."""
         if self.size > 1:
             state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-            for tensor in state.values():
-                distributed.broadcast(tensor, 0)
+            self.share_tensors(list(state.values()))
             module.load_state_dict(state)
+
+    def share_tensors(self, tensors: list[Tensor]) -> None:
+        """Overwrite each rank's tensors with those of rank 0."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.broadcast(tensor, 0)
 
     def parallel(self, loss: nn.Module) -> nn.Module:
         """Make ``backward`` average the gradients over the ranks."""
         if self.size == 1:
             return loss
         return nn.parallel.DistributedDataParallel(loss, find_unused_parameters=True)
-
-
-@contextlib.contextmanager
-def seeded(seed: int, like: Tensor) -> Iterator[None]:
-    """Draw from a private stream on the CPU and on the device of ``like``."""
-    with torch.random.fork_rng([like.device] if like.is_cuda else []):
-        torch.default_generator.manual_seed(seed)
-        if like.is_cuda:
-            torch.cuda.default_generators[like.device.index].manual_seed(seed)
-        yield

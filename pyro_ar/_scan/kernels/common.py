@@ -15,6 +15,8 @@ U = np.uint64  # an unsigned index spares Numba its test for a negative one
 
 # Helpers only borrow their arrays, so they skip reference counting, which would dominate them.
 helper = numba.njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True)
+# For scalar work that is called from several places, and would be slow to compile into each.
+routine = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True)
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:

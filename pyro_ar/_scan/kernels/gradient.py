@@ -5,7 +5,7 @@ the start of each block. Then, from the last block, the events are replayed onto
 read in reverse. Subtracting them instead would let one huge input corrupt every earlier state.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,18 @@ AHEAD = 4  # how far weights are prefetched: their rows lie too far apart for th
 Events = tuple[Array, Array, Array, Array]
 
 
+class Gradients(NamedTuple):
+    """Partial sums, one for each task that shares out the rows or, for the last, the units."""
+
+    W: Array  # (row tasks, I, H)
+    c: Array  # (row tasks, B, H)
+    V: Array  # (row tasks, O, H)
+    values: Array  # (unit tasks, N, D), with N = 0 if they are not wanted
+
+
 @kernel
 def backward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
-    """Add up the gradients, given ``grad`` (N, O).
+    """Given ``Known`` rows and their outputs' ``grad`` (N, O), add up the ``Gradients``.
 
     Hidden units do not interact, so tasks share them out, a vector at a time, and need no
     gradient of their own; only spare tasks share out the rows.

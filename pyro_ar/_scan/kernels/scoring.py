@@ -1,6 +1,6 @@
 """The forward pass over known rows. It keeps each row's pre-activation and hidden units."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .common import Array, U, activate, cycle, helper, kernel, scratch, share
 from .simd import dots, get, lanes, load, put, totals, zeros
@@ -9,9 +9,22 @@ TILE, GROUP = 64, 8  # rows; a group is what ``totals`` sums at once
 BLOCK_BYTES = 2**17
 
 
+class Known(NamedTuple):
+    """N known rows, and the layer that reads them."""
+
+    order: Array  # (D,)
+    output_start: Array  # (D + 1,)
+    slots: Array  # (B, D), each cell's active input
+    values: Array  # (N, D), and its value
+    W: Array  # (I, H)
+    c: Array  # (B, H)
+    V: Array  # (O, H)
+    relu: bool
+
+
 @kernel
 def forward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
-    """Add every output to ``out`` (N, O). Tasks share out the rows."""
+    """Given ``Known`` rows, add every output to ``out`` (N, O). Tasks share out the rows."""
     order, output_start, slots, values, W, c, V, relu, out = args
     D, block = len(order), block_size(len(order), V.nbytes)
     state, hidden = scratch(TILE * vectors(W), W), scratch(TILE * vectors(W), W)

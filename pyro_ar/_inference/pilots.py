@@ -1,0 +1,161 @@
+"""Small trial runs that find a good ``Proposal`` for each row.
+
+The first tries every value of every tabulated cell, however rare. Each later one follows the
+proposal that matches the last one's weights, flattened until enough particles count. The final run
+uses none of their particles, and so stays unbiased.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._tensors import choose, precise, take
+from .._variables import Noise
+from .moments import moment_columns, moment_start, tally
+from .population import Population, normalized
+from .proposal import Proposal, log_correction, tabulated
+from .query import Query
+from .windows import fit_windows
+
+MAX_PILOTS = 8
+PILOT_PARTICLES = 256  # or more for a larger final run, but never more than that
+GOOD_ENOUGH = 0.3  # effective particles, as a share of all
+FITTED_TO = 1 / 16  # likewise, the fewest that a proposal is fitted to
+MAX_WINDOWS = 32  # numeric hidden cells, past which a row's are not steered
+SHARES = (0.1, 0.5, 0.9)
+MIN_GAIN = 0.05  # nats, for which a cell is worth steering
+
+
+class Piloted(NamedTuple):
+    proposal: Proposal | None
+    log_evidence: Tensor  # (R,), the highest that any pilot estimated
+
+
+def pilot(query: Query, particles: int, noise: Noise) -> Piloted:
+    """Adapt a proposal for a final run of so many ``particles``."""
+    schema = query.schema
+    listed = torch.as_tensor(tabulated(schema), device=query.known.device)
+    values = int(schema.states[tabulated(schema)].sum())
+    count = min(particles, max(PILOT_PARTICLES, particles // 8, 4 * values))
+    numeric = query.hidden & ~listed
+    numeric &= numeric.sum(-1, keepdim=True) <= MAX_WINDOWS
+
+    population = _explore(query, count, query.hidden & listed, noise.branch(0))
+    highest = population.log_evidence
+    unsteered = _effective_share(population.log_weight[count // 2 :])
+    numeric &= (unsteered < GOOD_ENOUGH)[:, None]
+    columns, used = _compact(query, numeric)
+    proposal = _refit(population, columns, used)
+    proposal.share.masked_fill_(numeric, SHARES[-1])
+
+    index = torch.nonzero(proposal.share.any(-1))[:, 0]
+    for number in range(1, MAX_PILOTS):
+        if not len(index):
+            break
+        population = Population(query.select(index), count, proposal.select(index))
+        population.run(noise.branch(number), None)
+        highest[index] = highest[index].maximum(population.log_evidence)
+        better = _refit(population, columns[index], used[index])
+        unsettled = better.share.any(-1) & (_effective_share(population.log_weight) < GOOD_ENOUGH)
+        if number < MAX_PILOTS - 1:  # keep trying every window, since the others may mislead
+            trying = numeric[index] & unsettled[:, None]
+            better.share = better.share.clamp(min=SHARES[1]).where(trying, better.share)
+        proposal.update(index, better)
+        index = index[unsettled]
+    return Piloted(proposal if proposal.share.any() else None, highest)
+
+
+def _explore(query: Query, count: int, tried: Tensor, noise: Noise) -> Population:
+    """A run in whose first half each particle takes one value of the cells ``tried`` (R, D).
+
+    They take further values at random, from hardly any to half, for causes that act together.
+    """
+    schema = query.schema
+    like = precise(query.typical)
+    owners = moment_columns(schema)
+    states = like.new_tensor(schema.states.clip(min=1))
+    candidates = take(tried, owners).to(like.dtype)  # (R, M)
+    half = count // 2
+    levels = (torch.arange(half, dtype=like.dtype, device=like.device)[:, None] + 0.5) / half
+    slot = choose(candidates.T, levels.expand(-1, len(query)))  # (half, R)
+
+    rarest = 0.5 / tried.sum(-1, keepdim=True).clamp(min=1)
+    at_random = 0.5 * rarest ** noise.uniform(like[None, :, :1].expand(half, -1, -1)).sqrt()
+    in_turn = states / candidates.sum(-1, keepdim=True).clamp(min=1)
+    share = like.new_zeros(count, *tried.shape)
+    share[:half] = at_random * tried
+    proposal = Proposal(share, candidates / take(states, owners))
+    population = Population(query, count, proposal)
+
+    column = torch.as_tensor(owners, device=like.device)[slot]
+    values = np.arange(len(owners)) - moment_start(schema)[owners] + schema.first[owners]
+    value = population.x.new_tensor(values)[slot]
+    taken = (column.unsqueeze(-1) == torch.arange(len(schema), device=like.device)) & tried
+    population.x[:half] = value.unsqueeze(-1).where(taken, population.x[:half])
+    population.run(noise, None)
+    # The run charged the values taken in turn as if they had been taken at random.
+    assert population.record is not None
+    log_ratio = -states.log() - population.record[:half]
+    true_share = (at_random + in_turn * (1 - at_random)) * tried
+    population.log_debt[:half] = log_correction(true_share, log_ratio).sum(-1).nan_to_num(0)
+    return population
+
+
+def _refit(population: Population, columns: Tensor, used: Tensor) -> Proposal:
+    """The proposal that matches a pilot's particles."""
+    query = population.query
+    schema = query.schema
+    assert population.record is not None
+    weight = _flattened(population.log_weight)
+    listed = torch.as_tensor(tabulated(schema), device=weight.device)
+    moments = tally(schema, population.x, weight, query.index, query.typical)
+    table = moments.where(take(listed, moment_columns(schema)), 0)
+    windows = fit_windows(query, columns, used, population.x, weight) if used.shape[1] else None
+    proposal = Proposal(weight.new_zeros(query.known.shape), table, windows)
+
+    by_table = proposal.table_log_probs(schema, population.x, np.arange(len(schema)))
+    log_ratio = (by_table - population.record).where(listed, population.record)
+    log_ratio = log_ratio.where(weight.unsqueeze(-1) > 0, 0)
+    # A table gains this much by chance, since it is judged on the particles that it was fitted to.
+    luck = weight.new_tensor(schema.states) * weight.square().sum(0)[:, None]
+    best = MIN_GAIN + luck.where(listed, 0)
+    windowed = torch.zeros_like(query.known).scatter(-1, columns, used)
+    for share in SHARES:
+        correction = log_correction(weight.new_tensor(share), log_ratio)
+        gain = -(weight.unsqueeze(-1) * correction).sum(0)
+        improves = (gain > best) & query.hidden & (listed | windowed)
+        proposal.share.masked_fill_(improves, share)
+        best = gain.where(improves, best)
+    return proposal
+
+
+def _compact(query: Query, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns (R, U) of some cells in the model's order, padded, and which are not padding."""
+    order = query.schema.order
+    ordered = take(cells, order)
+    positions = (~ordered).long().argsort(dim=-1, stable=True)[:, : int(cells.sum(-1).max())]
+    return torch.as_tensor(order, device=cells.device)[positions], ordered.gather(-1, positions)
+
+
+def _flattened(log_weight: Tensor) -> Tensor:
+    """Weights (P, R) raised to the highest power up to 1 at which enough of them count."""
+    wanted = max(FITTED_TO, min(8 / len(log_weight), GOOD_ENOUGH))
+    log_power = torch.zeros_like(log_weight[0])
+    uneven = _effective_share(log_weight) < wanted
+    if uneven.any():
+        step = math.log(1e4)
+        log_power -= step
+        for _ in range(8):
+            step /= 2
+            even = _effective_share(log_weight * log_power.exp()) >= wanted
+            log_power += step * (2 * even - 1)
+    return normalized(log_weight * log_power.where(uneven, 0).exp())
+
+
+def _effective_share(log_weight: Tensor) -> Tensor:
+    """The effective number (R,) of weighted particles, over their number; 0 if all are dead."""
+    concentration = len(log_weight) * normalized(log_weight).square().sum(0)
+    return (1 / concentration).where(concentration > 0, 0)

@@ -1,0 +1,130 @@
+"""The posterior CDF of one column, and its inverse."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._tensors import widened
+from .._variables import Region
+from .._variables.conditional import least
+from .._variables.noise import EvenNoise
+from .answers import Answers
+from .findings import Findings
+
+MAX_DRAWS = 4096  # whose conditionals are averaged
+Curve = Callable[[Tensor], Tensor]  # from values (r,) to probabilities (r,)
+
+
+class Part(NamedTuple):
+    """The CDFs of some rows."""
+
+    rows: Tensor  # (r,)
+    cdf: Curve
+    draws: Tensor | None  # (n, r), of the column; None where the CDF is exact
+
+
+@torch.no_grad()
+def cdf(answers: Answers, column: int, values: Tensor) -> Tensor:
+    """The probability (V, N) of at most each of ``values`` (V, N)."""
+    result = answers.shares.new_zeros(values.shape)
+    for part in _parts(answers, column):
+        for k, own in enumerate(values[:, part.rows]):
+            result[k, part.rows] = part.cdf(own).clamp(max=1)
+    return result.where(~values.isnan(), math.nan)
+
+
+@torch.no_grad()
+def quantiles(answers: Answers, column: int, levels: Tensor) -> Tensor:
+    """The least values (N, Q) whose CDF reaches ``levels`` (Q,); 0 in an impossible row."""
+    result = answers.centre.new_zeros(len(answers), len(levels))
+    for part in _parts(answers, column):
+        like = widened(result[part.rows, 0])
+        whole = part.cdf(torch.full_like(like, math.inf))  # 1, but for rounding
+        ascending = None if part.draws is None else part.draws.sort(0).values
+        for k, level in enumerate(levels.clamp(min=torch.finfo(like.dtype).tiny)):
+
+            def reaches(
+                x: Tensor, curve: Curve = part.cdf, target: Tensor = level * whole
+            ) -> Tensor:
+                return curve(x) >= target
+
+            found = least(reaches, like) if ascending is None else _first(reaches, ascending)
+            result[part.rows, k] = found.to(result.dtype)
+    return result
+
+
+def _parts(answers: Answers, column: int) -> Iterator[Part]:
+    variable = answers.schema.variables[column]
+    if variable.states is not None:
+        rows = torch.nonzero(answers.possible)[:, 0]
+        probs = answers.probs(column)[rows]
+        values = variable.values(probs)
+        yield Part(rows, lambda x: (probs * (values <= x[:, None])).sum(-1), None)
+        return
+    exact = torch.stack([_is_exact(member, column) for member in answers.members]).all(0)
+    draws = min(answers.particles, MAX_DRAWS) or MAX_DRAWS
+    for chosen, count in ((exact, 1), (~exact, draws)):
+        for rows in answers.chunks(torch.nonzero(chosen & answers.possible)[:, 0], count):
+            yield _part(answers, column, rows, count)
+
+
+def _is_exact(member: Findings, column: int) -> Tensor:
+    """The rows in which the cell is known, or has known ancestors and bears on no evidence."""
+    query = member.query
+    own = torch.zeros_like(query.known[:1])
+    own[:, column] = True
+    settled = (query.known | ~query.chain.upstream(own)).all(-1)
+    return query.known[:, column] | (settled & ~query.upstream[:, column])
+
+
+def _part(answers: Answers, column: int, rows: Tensor, count: int) -> Part:
+    curves = []
+    draws = []
+    for member in answers.members:
+        x = member.draw(rows, count, EvenNoise(answers.seed))
+        x = x.where(~x.isnan(), answers.centre[rows])  # where this member has no share
+        curves.append(_averaged(member, column, rows, x))
+        draws.append(x[..., column])
+
+    def mixed(value: Tensor) -> Tensor:
+        own = torch.stack([curve(value) for curve in curves])
+        return (answers.shares[:, rows] * own).sum(0)
+
+    return Part(rows, mixed, torch.cat(draws) if count > 1 else None)
+
+
+def _averaged(member: Findings, column: int, rows: Tensor, x: Tensor) -> Curve:
+    """The mean CDF of the conditionals at draws (n, r, D), or the share of the draws themselves.
+
+    A cell's conditional is its posterior, given the draw, only if no evidence depends on it.
+    """
+    query = member.query.select(rows)
+    free = ~query.essential[:, column]
+    if not free.any():
+        return lambda value: (x[..., column] <= value).float().mean(0)
+    conditional = query.model.conditional(x, column)
+    everything = Region.below(torch.full_like(x[0, :, column], math.inf))
+    region = query.cells.regions.get(column, everything)
+    log_whole = conditional.log_mass(region)
+
+    def curve(value: Tensor) -> Tensor:
+        log_below = conditional.log_mass(region.intersection(Region.below(value)))
+        below = (log_below - log_whole).exp().nan_to_num(0)
+        return widened(below.where(free, x[..., column] <= value)).mean(0)
+
+    return curve
+
+
+def _first(reaches: Curve, ascending: Tensor) -> Tensor:
+    """The first of some values (n, r) at which a rising condition holds, or else the last."""
+    low = torch.zeros_like(ascending[:1], dtype=torch.long)
+    high = low + len(ascending) - 1
+    for _ in range((len(ascending) - 1).bit_length()):
+        middle = (low + high) // 2
+        reached = reaches(ascending.gather(0, middle)[0])
+        low = low.where(reached, middle + 1).minimum(high)
+        high = middle.where(reached, high)
+    return ascending.gather(0, high)[0]

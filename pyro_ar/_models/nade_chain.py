@@ -1,0 +1,121 @@
+"""The equations of a NADE: one hidden layer, shared by every conditional."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._scan import scan, sweep
+from .._scan.backend import ACTIVATIONS, Layer, Steps
+from .._tensors import linear, take
+from .._variables import Schema, Uniforms, Units
+from .._variables.row import Outputs
+from .._variables.units import UNSCALED
+from .chain import Chain, Swept
+
+
+@dataclass(eq=False)
+class NADEChain(Chain):
+    """The tensors of a ``NADE``, which describes them."""
+
+    schema: Schema
+    activation: str
+    input_weight: Tensor
+    hidden_bias: Tensor
+    output_weight: Tensor
+    output_bias: Tensor
+    direct_weight: Tensor | None
+    loc: Tensor
+    scale: Tensor
+    tails: Tensor | None
+
+    event_dims: ClassVar = {
+        "input_weight": 2,
+        "hidden_bias": 1,
+        "output_weight": 2,
+        "output_bias": 1,
+        "direct_weight": 2,
+        "loc": 1,
+        "scale": 1,
+        "tails": 2,
+    }
+    triangular: ClassVar = "direct_weight"
+
+    def __post_init__(self) -> None:
+        schema = self.schema
+        hidden = int(self.input_weight.shape[-1])
+        self.check_shapes(
+            input_weight=(schema.inputs, hidden),
+            hidden_bias=(hidden,),
+            output_weight=(schema.outputs, hidden),
+            output_bias=(schema.outputs,),
+            direct_weight=(schema.outputs, schema.inputs),
+            loc=(len(schema),),
+            scale=(len(schema),),
+            tails=(len(schema), 2),
+        )
+
+    def conditionals(self, x: Tensor) -> Outputs:
+        z = self._standardize(x)
+        outputs = self.output_bias + scan(self.schema, self.activation, self._layer, z)
+        if self.direct_weight is not None:
+            outputs = outputs + direct_terms(self.schema, self.direct_weight, z)
+        return Outputs(self.schema, outputs, Units(self.loc, self.scale, self.tails))
+
+    def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
+        schema = self.schema
+        span = schema.span(start, stop)
+        direct = self.input_weight.new_zeros(schema.inputs, 0)
+        if self.direct_weight is not None:
+            earlier = take(schema.precedes(x.device), span.outputs, -2)
+            direct = take(self.direct_weight, span.outputs, -2).where(earlier, 0).mT
+        units = self.units
+        steps = Steps(start, stop, take(self.output_bias, span.outputs), direct, units, uniforms)
+        x, outputs = sweep(schema, self.activation, self._layer, x, steps)
+        own_units = units.columns(span.columns) if span.schema.any_scaled else UNSCALED
+        return Swept(x, Outputs(span.schema, outputs, own_units))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """The hidden units (..., H) that predict the last variable of rows (..., D)."""
+        schema = self.schema
+        last = schema.rank.repeat(np.diff(schema.input_start)) == len(schema) - 1
+        inputs = schema.encode(self._standardize(x))
+        inputs = inputs.masked_fill(torch.as_tensor(last, device=x.device), 0)
+        return ACTIVATIONS[self.activation](self.hidden_bias + linear(inputs, self.input_weight))
+
+    @property
+    def units(self) -> Units:
+        """The identity in the columns that ignore their units."""
+        if self.schema.scaled.all():
+            return Units(self.loc, self.scale, self.tails)
+        scaled = torch.as_tensor(self.schema.scaled, device=self.loc.device)
+        tails = self.tails
+        if tails is not None:
+            tails = tails.where(scaled[:, None], tails.new_tensor([math.inf, 0]))
+        return Units(self.loc.where(scaled, 0), self.scale.where(scaled, 1), tails)
+
+    @property
+    def typical(self) -> Tensor:
+        return self.units.loc
+
+    @property
+    def width(self) -> int:
+        if self.like.is_cpu and self.input_weight.dim() == self.output_weight.dim() == 2:
+            return self.schema.outputs  # the kernels hold no hidden units for a whole batch
+        block = self.hidden_bias.shape[-1] * math.isqrt(len(self.schema))
+        return max(self.schema.outputs, block)
+
+    @property
+    def _layer(self) -> Layer:
+        return Layer(self.input_weight, self.hidden_bias, self.output_weight)
+
+    def _standardize(self, x: Tensor) -> Tensor:
+        return self.units.standardize(x) if self.schema.any_scaled else x
+
+
+def direct_terms(schema: Schema, weight: Tensor, z: Tensor) -> Tensor:
+    """Each output's linear terms (..., O) in the earlier cells of standardised rows (..., D)."""
+    return linear(schema.encode(z), weight.where(schema.precedes(weight.device), 0).mT)

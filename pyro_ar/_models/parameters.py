@@ -1,0 +1,36 @@
+"""New parameters, and where their random starting values come from."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from .. import _checks as checks
+from .._variables import Noise
+
+_generator: contextvars.ContextVar[torch.Generator | None] = contextvars.ContextVar(
+    "generator", default=None
+)
+
+
+def weight(*shape: int, std: float = 0.0) -> nn.Parameter:
+    """A parameter drawn from N(0, std**2)."""
+    checks.fits("a weight", *shape)
+    if not std:
+        return nn.Parameter(torch.zeros(shape))
+    if (generator := _generator.get()) is None:
+        return nn.Parameter(std * torch.randn(shape))
+    drawn = torch.randn(shape, generator=generator, device="cpu")
+    return nn.Parameter(torch.empty(shape).copy_(std * drawn))
+
+
+@contextlib.contextmanager
+def drawing_from(noise: Noise) -> Iterator[None]:
+    """Let the modules that this thread builds draw from ``noise``, and not the global stream."""
+    token = _generator.set(noise.generator)
+    try:
+        yield
+    finally:
+        _generator.reset(token)

@@ -1,0 +1,92 @@
+"""The public distribution of a Bayesian network: interventions and Pyro sites."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+from torch import Tensor
+
+from .. import _checks as checks
+from .._models.base import Autoregressive, present
+from .._models.cell import CellDistribution, cell_value
+from .chain import NetworkChain
+from .node import Family, Fixed
+
+
+class BayesianNetwork(Autoregressive):
+    """The distribution that a ``BayesianNetworkModule`` returns, with a column for each node.
+
+    Examples:
+        >>> variables = {"rain": ar.Binary(), "wet": ar.Binary()}
+        >>> d = ar.BayesianNetworkModule(variables, [("rain", "wet")])()
+        >>> d.names, d.do({"wet": 1}).sample((3,))[:, 1]
+        (('rain', 'wet'), tensor([1., 1., 1.]))
+    """
+
+    _chains: tuple[NetworkChain]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The node in each column."""
+        return self._schema.names
+
+    def do(self, values: Mapping[str, Any]) -> "BayesianNetwork":
+        """The network with these nodes cut from their parents and held at these values.
+
+        It keeps all D columns: an intervened cell scores 0 at its value and -inf elsewhere.
+
+        Args:
+            values: A number for each node, or a tensor whose shape joins the ``batch_shape``.
+        """
+        nodes = list(self._chains[0].nodes)
+        shape = self.batch_shape
+        for column, value in self._by_column("do", values).items():
+            nodes[column] = Fixed(Family(self._schema.variables[column]), value)
+            shape = checks.broadcast("the network and the values", shape, value.shape)
+        chain = dataclasses.replace(self._chains[0], nodes=tuple(nodes))
+        return present(BayesianNetwork, chain).expand(shape)
+
+    def sample_sites(self, obs: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+        """Inside a Pyro model, make one scalar sample site for each node, named after it.
+
+        Args:
+            obs: The observed values (...) of some nodes, without NaN.
+
+        Returns:
+            Each node's value (...) as a float tensor, in column order.
+        """
+        observed = self._by_column("obs", {} if obs is None else obs, optional=True)
+        values: dict[int, Tensor] = {}
+        for column in self._schema.order.tolist():
+            site = self._site(column, values)
+            value = pyro.sample(self.names[column], site, obs=observed.get(column))
+            # pyro.condition and pyro.do bring values that nothing has checked yet.
+            values[column] = self._value(column, value, self._validate_args)
+        return {name: values[column] for column, name in enumerate(self.names)}
+
+    def _site(self, column: int, values: Mapping[int, Tensor]) -> CellDistribution:
+        node = self._chains[0].nodes[column]
+        parents = [values[parent] for parent in node.parents]
+        shapes = self.batch_shape, *(parent.shape for parent in parents)
+        shape = checks.broadcast(f"the parents of {self.names[column]!r}", *shapes)
+        label = self._schema.label(column)
+        return CellDistribution(label, node.family.variable, node.conditional(parents), shape)
+
+    def _by_column(
+        self, argument: str, values: Mapping[str, Any], optional: bool = False
+    ) -> dict[int, Tensor]:
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"{argument} must map node names to values, found {type(values).__name__}"
+            )
+        columns = {self._schema.column(name): value for name, value in values.items()}
+        return {
+            column: self._value(column, value, True)
+            for column, value in columns.items()
+            if value is not None or not optional
+        }
+
+    def _value(self, column: int, value: Any, validate: bool) -> Tensor:
+        variable = self._schema.variables[column]
+        return cell_value(self._schema.label(column), variable, value, self._joint.like, validate)

@@ -1,0 +1,112 @@
+"""Linear and neural nodes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._models import start
+from .._models.parameters import weight
+from .._tensors import linear
+from .._variables import Conditional, Schema, Units
+from .node import Node, NodeModule
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Node):
+    """The variable's outputs as a linear function of the parents, plus any hidden layer."""
+
+    loc: Tensor  # (1 + parents,), the node's own first
+    scale: Tensor
+    tails: Tensor | None  # (1 + parents, 2)
+    bias: Tensor  # (..., O)
+    weight: Tensor  # (..., I, O)
+    input_weight: Tensor | None  # (..., I, H)
+    hidden_bias: Tensor | None  # (..., H)
+    output_weight: Tensor | None  # (..., H, O)
+
+    event_dims: ClassVar = {
+        **dict.fromkeys(["loc", "scale", "bias", "hidden_bias"], 1),
+        **dict.fromkeys(["tails", "weight", "input_weight", "output_weight"], 2),
+    }
+
+    def conditional(self, parents: Sequence[Tensor]) -> Conditional:
+        units = Units(self.loc, self.scale, self.tails)
+        return self.family.variable.conditional(self._outputs(parents, units), units.column(0))
+
+    def _outputs(self, parents: Sequence[Tensor], units: Units) -> Tensor:
+        pairs = zip(self.family.parent_variables, torch.broadcast_tensors(*parents), strict=True)
+        encoded = [
+            variable.encode(units.column(k).standardize(x))
+            for k, (variable, x) in enumerate(pairs, 1)
+        ]
+        inputs = torch.cat(encoded, -1) if encoded else self.bias.new_zeros(0)
+        outputs = self.bias + linear(inputs, self.weight)
+        if self.input_weight is None or self.hidden_bias is None or self.output_weight is None:
+            return outputs
+        hidden = (self.hidden_bias + linear(inputs, self.input_weight)).relu()
+        return outputs + linear(hidden, self.output_weight)
+
+
+class RegressionModule(NodeModule):
+    """A linear node if ``hidden`` is 0, and otherwise a neural one."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        column: int,
+        parents: Sequence[int],
+        context_features: int,
+        hidden: int,
+    ) -> None:
+        super().__init__(schema, column, parents)
+        variable = self.family.variable
+        inputs = sum(parent.inputs for parent in self.family.parent_variables)
+        self.varied = slice(0, variable.outputs) if hidden else variable.regressed
+        varied = self.varied.stop - self.varied.start
+        C = context_features
+        H = hidden if parents or context_features else 0
+        std = 1 / math.sqrt(max(len(parents) + C, 1))
+        self.bias = nn.Parameter(variable.start(torch.zeros(0)))
+        self.weight = weight(inputs, varied, std=0.01)
+        self.context_weight = weight(C, varied) if C else None
+        self.input_weight = weight(inputs, H, std=std) if H else None
+        self.hidden_bias = weight(H, std=0.5) if H else None
+        self.output_weight = weight(H, variable.outputs, std=0.01 / math.sqrt(H)) if H else None
+        self.context_hidden_weight = weight(C, H, std=std) if C and H else None
+
+    def forward(self, context: Tensor | None, units: Units) -> Regression:
+        padding = self.varied.start, self.family.variable.outputs - self.varied.stop
+        bias: Tensor = self.bias
+        hidden_bias: Tensor | None = self.hidden_bias
+        if context is not None and self.context_weight is not None:
+            bias = bias + F.pad(linear(context, self.context_weight), padding)
+            if hidden_bias is not None and self.context_hidden_weight is not None:
+                hidden_bias = hidden_bias + linear(context, self.context_hidden_weight)
+        return Regression(
+            family=self.family,
+            loc=units.loc[self.columns],
+            scale=units.scale[self.columns],
+            tails=None if units.tails is None else units.tails[self.columns],
+            bias=bias,
+            weight=F.pad(self.weight, padding),
+            input_weight=self.input_weight,
+            hidden_bias=hidden_bias,
+            output_weight=self.output_weight,
+        )
+
+    def start(self, x: Tensor, units: Units) -> None:
+        column, *parents = self.columns
+        own = units.column(column)
+        cells = start.Column(self.family.variable, own.standardize(x[:, column]), own)
+        inputs = [
+            variable.encode(start.ordinary(x[:, parent], units.column(parent)))
+            for parent, variable in zip(parents, self.family.parent_variables, strict=True)
+        ]
+        self.bias[:], slopes = start.regression(cells, torch.cat([x[:, :0], *inputs], -1))
+        if slopes.any():
+            self.weight.copy_(slopes[self.varied].T)

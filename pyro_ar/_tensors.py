@@ -1,0 +1,75 @@
+"""Small tensor operations that several packages share."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _checks as checks
+
+
+def take(x: Tensor, index: np.ndarray, dim: int = -1) -> Tensor:
+    """Select along ``dim`` by a NumPy index."""
+    where = torch.as_tensor(index, device=x.device)
+    if dim == -1:  # several times faster than index_select on the last dimension
+        return x.gather(-1, where.expand(*x.shape[:-1], -1))
+    return x.index_select(dim, where)
+
+
+def entry(values: Tensor, index: Tensor) -> Tensor:
+    """``values[..., index]`` (...), with the leading dimensions broadcast."""
+    shape = checks.broadcast("parameters and values", values.shape[:-1], index.shape)
+    index = index.expand(shape).unsqueeze(-1)
+    return values.expand(*shape, -1).gather(-1, index).squeeze(-1)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x`` (..., I) times ``weight`` (..., I, O), never copying a batched weight for each row."""
+    return x @ weight if weight.dim() == 2 else torch.einsum("...i,...io->...o", x, weight)
+
+
+def widened(x: Tensor) -> Tensor:
+    """``x`` in at least float32."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def precise(x: Tensor) -> Tensor:
+    """``x`` in the dtype of long sums: float64 on the CPU, which other devices may lack."""
+    return x.double() if x.is_cpu else widened(x)
+
+
+def log_sum(x: Tensor, dims: list[int]) -> Tensor:
+    """``logsumexp``, whose gradient is 0 rather than NaN where all terms are impossible."""
+    return normalize(x, dims)[0]
+
+
+def normalize(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """``logsumexp`` and ``softmax``. Where all terms are impossible, shares and gradients are 0."""
+    top = x.detach().amax(dims, keepdim=True)
+    terms = (x - top.nan_to_num(neginf=0)).exp_()
+    total = terms.sum(dims, keepdim=True) + top.isneginf()
+    return (total.log() + top).squeeze(dims), terms.detach() / total.detach()
+
+
+def log_mean(log_probs: Tensor) -> Tensor:
+    """The log of the mean over the first dimension."""
+    return log_sum(log_probs, [0]) - math.log(len(log_probs))
+
+
+def responsibility(log_probs: Tensor) -> Tensor:
+    """Softmax over the first dimension. Where all are impossible, all share alike."""
+    return log_probs.masked_fill((log_probs == -math.inf).all(0), 0).softmax(0)
+
+
+def pick(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Invert the CDF of softmax(logits (..., K)). An impossible category is never picked."""
+    total = widened(logits).softmax(-1).cumsum(-1)
+    return (total[..., :-1] <= uniform.unsqueeze(-1) * total[..., -1:]).sum(-1)
+
+
+def choose(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Indices (n, R) at the quantiles ``uniform`` (n, R) of ``weights`` (K, R)."""
+    total = weights.T.cumsum(-1).contiguous()
+    target = (uniform.T * total[:, -1:]).contiguous()
+    return torch.searchsorted(total, target, right=True).clamp(max=len(weights) - 1).T

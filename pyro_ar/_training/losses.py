@@ -1,0 +1,139 @@
+"""The loss of a batch: the module's objective, with unknown cells integrated out."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._evidence import Cells
+from .._inference.marginal import evidence_solvers, log_marginal
+from .._inference.particles import Sampler
+from .._inference.solver import Solver
+from .._models.joint import Joint
+from .._models.module import Sample, fit_units
+from .._models.objective import Marginal
+from .._variables import Noise
+from .learner import Learner
+from .rows import Batch, Rows
+from .team import Team
+
+PARTICLES = 32  # for a row with unknown cells, unless its completions are few enough to list:
+EXACT_IN_TRAINING = 64
+EXACT_IN_VALIDATION = 512
+REMEMBERED_CELLS = 2**27  # of the rows' last completions
+WILD = 30  # nats beyond the usual spread of the losses, where a row starts to count for less
+SURVEYED = 512  # rows, on which that spread is measured
+
+
+class Score(NamedTuple):
+    """Weighted means over some rows."""
+
+    loss: float
+    tamed: float  # with the losses of wild rows compressed
+
+
+class Ceiling(NamedTuple):
+    """The loss beyond which a row is wild, and counts only by the logarithm of its excess.
+
+    A typo can cost millions of nats. It would swamp every gradient, and decide when to stop.
+    """
+
+    level: float  # for a row in standard units
+    log_scales: Tensor  # (D,)
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, learner: Learner, sample: Sample) -> "Ceiling | None":
+        """Measure it on the module as it starts. Only a scaled cell can be that improbable."""
+        if not learner.schema.any_scaled:
+            return None
+        log_scales = fit_units(sample.x, learner.schema.variables).scale.log()
+        step = -(-len(sample.x) // SURVEYED)
+        cells = Cells(sample.x[::step])
+        context = None if sample.context is None else sample.context[::step]
+        losses = held_out_losses(learner, Batch(cells, context, None, None))
+        standard = (losses - _jacobian(cells, log_scales)).nan_to_num(math.inf).sort().values
+        low = float(standard[len(standard) // 10])
+        middle = float(standard[len(standard) // 2])
+        level = middle + 5 * (middle - low) + WILD
+        return cls(level, log_scales) if math.isfinite(level) else None
+
+    def tame(self, losses: Tensor, cells: Cells) -> Tensor:
+        level = self.level + _jacobian(cells, self.log_scales)
+        return (level + (losses - level).relu().log1p()).where(losses > level, losses)
+
+
+class TrainingLoss(nn.Module):
+    """Called with a batch, it gives the sums of the losses and of the tamed losses."""
+
+    def __init__(self, learner: Learner, rows: Rows, ceiling: Ceiling | None, noise: Noise) -> None:
+        super().__init__()
+        self.module = learner.module  # for DistributedDataParallel to find
+        self.learner = learner
+        self.objective = learner.objective()
+        self.ceiling = ceiling
+        self.noise = noise
+        self.memory: Tensor | None = None
+        shape = rows.source.length, len(learner.schema)
+        if not rows.complete and rows.index is not None and math.prod(shape) <= REMEMBERED_CELLS:
+            self.memory = learner.like.new_full(shape, math.nan)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        memory = None if self.memory is None else self.memory[batch.rows]
+        solvers = evidence_solvers(Sampler(PARTICLES, memory=memory), EXACT_IN_TRAINING)
+        joint = self.learner(batch.context)
+        losses = self.objective.losses(
+            joint, batch.cells, _marginal(solvers, self.noise), self.noise
+        )
+        if self.memory is not None and memory is not None:
+            self.memory[batch.rows] = memory
+        return _sums(losses, batch, self.ceiling)
+
+
+def held_out_losses(learner: Learner, batch: Batch, noise: Noise | None = None) -> Tensor:
+    """The loss (n,) of each row, with a fixed seed where unknown cells make it an estimate."""
+    noise = noise or Noise(0)
+    marginal = _marginal(evidence_solvers(Sampler(PARTICLES), EXACT_IN_VALIDATION), noise)
+    return learner.objective().held_out_losses(learner(batch.context), batch.cells, marginal, noise)
+
+
+@torch.no_grad()
+def evaluate(learner: Learner, rows: Rows, ceiling: Ceiling | None, team: Team) -> Score:
+    """The mean loss of some rows, and the mean tamed loss."""
+    learner.set_mode(training=False)
+    noise = Noise(0)
+    loss = tamed = weight = 0.0
+    for batch in rows.in_order(team):
+        sums = _sums(held_out_losses(learner, batch, noise), batch, ceiling)
+        loss += float(sums[0])
+        tamed += float(sums[1])
+        weight += total_weight(batch)
+    loss, tamed, weight = team.total(loss, tamed, weight)
+    return Score(loss / weight, tamed / weight)
+
+
+def total_weight(batch: Batch) -> float:
+    return len(batch.cells) if batch.weight is None else float(batch.weight.sum())
+
+
+def _marginal(solvers: Sequence[Solver], noise: Noise) -> Marginal:
+    def marginal(joint: Joint, cells: Cells) -> Tensor:
+        return log_marginal(joint, cells, solvers, noise).log_prob
+
+    return marginal
+
+
+def _sums(losses: Tensor, batch: Batch, ceiling: Ceiling | None) -> tuple[Tensor, Tensor]:
+    def weighted(by_row: Tensor) -> Tensor:
+        return (by_row if batch.weight is None else by_row * batch.weight).sum()
+
+    total = weighted(losses)
+    return total, total if ceiling is None else weighted(ceiling.tame(losses, batch.cells))
+
+
+def _jacobian(cells: Cells, log_scales: Tensor) -> Tensor:
+    """What the units of the known cells add to each row's loss."""
+    counted = log_scales if cells.power is None else log_scales * cells.power
+    return counted.where(~cells.known.isnan(), 0).sum(-1)

@@ -1,0 +1,107 @@
+"""Adam's steps, and the moving average of the weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._variables import Noise
+from .losses import Ceiling, TrainingLoss, total_weight
+from .rows import Batch
+from .settings import Settings
+from .task import Task
+
+WARM_UP = 20  # steps
+AVERAGE = 100
+
+
+class Stepper:
+    def __init__(self, task: Task, settings: Settings, ceiling: Ceiling | None) -> None:
+        self.task = task
+        self.settings = settings
+        learner = task.learner
+        self.parameters = [p for p in learner.module.parameters() if p.requires_grad]
+        self.objective = learner.objective()
+        # Each rank draws its own particles, and all shuffle alike.
+        own_noise = Noise(task.noise.next_seed() + task.team.rank)
+        self.loss = task.team.parallel(TrainingLoss(learner, task.train, ceiling, own_noise))
+        self.count = task.train.effective_count
+        self.weights = [p for p in learner.penalised() if p.requires_grad]
+        penalised = set(self.weights)
+        groups: list[dict[str, Any]] = [
+            {"params": self.weights, "weight_decay": settings.weight_decay / self.count},
+            {"params": [p for p in self.parameters if p not in penalised]},
+        ]
+        self.optimizer = torch.optim.Adam(groups, lr=settings.lr, fused=True)
+        self.average = snapshot(self.parameters)
+        self.steps = 0
+
+    def epoch(self, epoch: int, rate: float) -> float:
+        """Pass once over the rows at this share of the learning rate, and return the mean loss."""
+        task = self.task
+        task.learner.set_mode(training=True)
+        total = weight = seen = 0.0
+        for batch in task.train.shuffled(self.settings.batch_size, task.team, task.noise):
+            done = (epoch + min(seen / task.train.count, 1)) / self.settings.epochs
+            self.steps += 1
+            # Warm up, since Adam's first steps are full-sized; cool down before the epochs run out.
+            share = min(self.steps / WARM_UP, rate, 2 * (1 - done))
+            loss, its_weight, rows = self.step(batch, self.settings.lr * share, epoch)
+            total += loss
+            weight += its_weight
+            seen += rows
+        if not seen:
+            raise ValueError("the DataLoader ran dry; it must yield its rows again for each epoch")
+        return total / weight
+
+    def step(self, batch: Batch, lr: float, epoch: int) -> list[float]:
+        """Return the batch's summed loss, its weight and its rows, over all the ranks."""
+        team = self.task.team
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            loss, tamed = self.loss(batch)
+            totals = team.total(loss.item(), total_weight(batch), len(batch.cells))
+            require_finite(totals[0], "training", epoch)
+            (tamed * (team.size / totals[2]) - self.objective.log_prior() / self.count).backward()
+        with torch.no_grad():
+            for weight in self.weights if self.settings.l1 else ():
+                if weight.grad is not None:
+                    weight.grad.add_(weight.sign(), alpha=self.settings.l1 / self.count)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+            # Early on, average over the latest tenth of the steps, so as not to lag behind.
+            for average, parameter in zip(self.average, self.parameters, strict=True):
+                average.lerp_(parameter, max(1 / AVERAGE, 9 / (8 + self.steps)))
+        return totals
+
+    def swap(self) -> None:
+        """Exchange the module's weights with their average."""
+        current = snapshot(self.parameters)
+        assign(self.parameters, self.average)
+        self.average = current
+
+    def restart(self) -> None:
+        """Forget the average, after the module's weights have been replaced."""
+        assign(self.average, self.parameters)
+
+
+def snapshot(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in tensors]
+
+
+@torch.no_grad()
+def assign(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+def require_finite(loss: float, which: str, epoch: int) -> None:
+    if not math.isfinite(loss):
+        raise ValueError(
+            f"the {which} loss became non-finite ({loss}) in epoch {epoch}, and the module keeps "
+            "its last good weights; try a lower lr, and look for extreme values or rows that the "
+            "model rules out"
+        )

@@ -1,0 +1,156 @@
+"""The distribution of one cell, given the cells before it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._tensors import log_sum, pick, widened
+from .noise import Uniforms
+from .region import Region
+
+
+class Conditional(ABC):
+    """A batch (...) of scalar distributions, in the user's units. Arguments broadcast with it.
+
+    It may have point masses, a density, or both. A subclass gives its log-probability, the mass of
+    a range and its moments. The rest follows from those, and may be overridden for speed.
+    """
+
+    @property
+    @abstractmethod
+    def like(self) -> Tensor:
+        """A tensor with the dtype and device of the values, and as many dimensions as the batch."""
+
+    @abstractmethod
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The log of the point mass at ``x`` where there is one, and otherwise of the density."""
+
+    @abstractmethod
+    def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        """log P(low <= x <= high). The bounds may be infinite, fractional or crossed."""
+
+    @abstractmethod
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and the variance."""
+
+    def log_mass(self, region: Region) -> Tensor:
+        """The log-probability of a range or a set."""
+        if region.values is None:
+            return self.log_mass_between(region.low, region.high)
+        return log_sum(self._log_masses_in_set(region.values, region), [-1])
+
+    def cdf(self, x: Tensor) -> Tensor:
+        """The probability of a value of at most ``x``."""
+        return self.log_mass(Region.below(x)).exp().clamp(max=1)
+
+    def icdf(self, q: Tensor) -> Tensor:
+        """The least value whose ``cdf`` reaches ``q``."""
+        return self._quantile(q, Region.below(torch.full_like(q, math.inf)))
+
+    def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
+        """Turn noise into a value, within ``region``. If that has no mass, any value may come."""
+        if region is None or region.values is None:
+            return self._draw_in_range(uniforms, region)
+        log_masses = self._log_masses_in_set(region.values, region)
+        return region.values[pick(log_masses, uniforms.choice)]
+
+    def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
+        if region is None:
+            return self.icdf(uniforms.choice)
+        return self._quantile(uniforms.choice, region)
+
+    def _log_masses_in_set(self, values: Tensor, region: Region) -> Tensor:
+        """The point masses (..., K) of a set's values."""
+        points = values.reshape(-1, *[1] * self.like.dim())
+        log_masses = self.log_mass_between(points, points).movedim(0, -1)
+        return log_masses.where(region.members(values), -math.inf)
+
+    @torch.no_grad()
+    def _quantile(self, q: Tensor, region: Region) -> Tensor:
+        total = self.log_mass(region)
+        target = total + q.clamp(min=torch.finfo(q.dtype).tiny).log()
+        like = target.to(widened(self.like).dtype)
+        x = least(lambda x: self.log_mass_between(region.low, x) >= target, like)
+        return x.minimum(region.high).to(self.like.dtype)
+
+
+class Point(Conditional):
+    """All the mass on one value."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    @property
+    def like(self) -> Tensor:
+        return self.value
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self.log_mass_between(x, x)
+
+    def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        inside = (low <= self.value) & (self.value <= high)
+        return inside.to(self.value.dtype).log()
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.value, torch.zeros_like(self.value)
+
+    def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
+        return torch.broadcast_tensors(self.value, uniforms.choice)[0]
+
+
+class Blend(Conditional):
+    """A mixture of M conditionals, with ``log_weights`` (M, ...) that sum to 1."""
+
+    def __init__(self, members: Sequence[Conditional], log_weights: Tensor) -> None:
+        self.members = members
+        self.log_weights = log_weights
+
+    @property
+    def like(self) -> Tensor:
+        return self.log_weights[0]
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self._mix([member.log_prob(x) for member in self.members])
+
+    def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        return self._mix([member.log_mass_between(low, high) for member in self.members])
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        own = [member.moments() for member in self.members]
+        means = torch.stack([mean.expand_as(self.like) for mean, _ in own])
+        variances = torch.stack([variance.expand_as(self.like) for _, variance in own])
+        return pooled(self.log_weights.exp(), means, variances)
+
+    def _mix(self, log_probs: list[Tensor]) -> Tensor:
+        terms = [weight + own for weight, own in zip(self.log_weights, log_probs, strict=True)]
+        return log_sum(torch.stack(terms), [0])
+
+
+def pooled(weights: Tensor, means: Tensor, variances: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The mean and variance of a mixture whose parts run along the first dimension."""
+    mean = (weights * means).sum(0)
+    return mean, (weights * (variances + (means - mean).square())).sum(0)
+
+
+def least(reaches: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """The least finite float at which a rising condition holds, for each entry of ``like``.
+
+    Floats sort as their bits do, so bisecting those needs no bracket and lands exactly on a jump.
+    """
+    info = torch.finfo(like.dtype)
+    bits = torch.int64 if info.bits == 64 else torch.int32
+
+    def number(rank: Tensor) -> Tensor:
+        return rank.abs().view(like.dtype) * rank.sign()
+
+    high = torch.full_like(like, info.max).view(bits)
+    low = -high
+    for _ in range(info.bits):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        reached = reaches(number(middle))
+        high = middle.where(reached, high)
+        low = low.where(reached, middle)
+    return number(high)

@@ -1,0 +1,75 @@
+"""Where randomness comes from."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+class Uniforms(NamedTuple):
+    """All the randomness of one draw for each of some cells (...), as numbers in [0, 1)."""
+
+    choice: Tensor  # picks a category or a component
+    place: Tensor  # picks a value within that component
+
+    def at(self, cells: int | slice) -> "Uniforms":
+        """Index the last dimension."""
+        return Uniforms(self.choice[..., cells], self.place[..., cells])
+
+
+class Noise:
+    """A private generator or, without a seed, torch's global stream.
+
+    Solvers lay their work out as (copies, rows, ...). ``shared`` noise is the same for every row,
+    so that a row's answer does not depend on the rows around it.
+    """
+
+    def __init__(self, seed: int | None = None, *, shared: bool = False) -> None:
+        self.seed = seed
+        self.shared = shared
+        self.generator = None if seed is None else torch.Generator("cpu").manual_seed(seed)
+
+    @classmethod
+    def private(cls) -> Self:
+        """A generator of its own, with one seed from the global stream."""
+        return cls(cls().next_seed())
+
+    def next_seed(self) -> int:
+        """Draw a seed for another generator."""
+        return int(torch.randint(2**31, (), generator=self.generator, device="cpu"))
+
+    def branch(self, step: int) -> "Noise":
+        """The noise of one step. If shared, it is the same whichever steps other rows needed."""
+        if not self.shared:
+            return self
+        return Noise(hash((self.seed, step)) % 2**32, shared=True)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """A number in [0, 1) for each entry of ``like``, in at least float32."""
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        if self.generator is None:
+            return torch.rand_like(like, dtype=dtype)
+        shape = (len(like), 1, *like.shape[2:]) if self.shared else like.shape
+        drawn = torch.rand(shape, generator=self.generator, dtype=dtype, device="cpu")
+        return drawn.to(like.device).expand(like.shape)
+
+    def permutation(self, count: int) -> Tensor:
+        """A shuffled ``arange(count)`` on the CPU."""
+        return torch.randperm(count, generator=self.generator, device="cpu")
+
+
+class EvenNoise(Noise):
+    """Shared noise for averages: each cell's n copies get one number from each n-th of [0, 1)."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed, shared=True)
+
+    def branch(self, step: int) -> "EvenNoise":
+        return EvenNoise(hash((self.seed, step)) % 2**32)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        first_row = like[:, :1]
+        strata = super().uniform(first_row).argsort(0)
+        within = super().uniform(first_row)
+        even = (strata + within) / len(like)
+        return even.clamp(max=1 - torch.finfo(even.dtype).eps / 2).expand(like.shape)
