@@ -1,5 +1,6 @@
 """One safetensors file for a model. ``docs/compatibility.md`` describes the format."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -61,6 +62,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         for name, t in module.state_dict().items()
     }
     _restore(header, tensors)  # never replace a good file by one that would not open
+    header["checksum"] = _checksum(header, tensors)
     content = safetensors.torch.save(tensors, {KEY: json.dumps(header)})
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -96,7 +98,11 @@ def load(path: str | os.PathLike[str]) -> Any:
                     f"it has format version {header['version']}, and this release reads version "
                     f"{FORMAT_VERSION}; a newer file needs a newer pyro_ar"
                 )
-            return _restore(header, {name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        model = _restore(header, tensors)
+        if "checksum" in header and header["checksum"] != _checksum(header, tensors):
+            raise ValueError("it is damaged: its contents do not match its checksum")
+        return model
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"cannot load {path}: it is truncated, or is not a safetensors file ({error})"
@@ -105,6 +111,15 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"cannot load {path}: {error}") from error
     except (TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: its metadata is damaged ({error!r})") from error
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    """The SHA-256 of the rest of the header, and then of each tensor's bytes in order of name."""
+    rest = {key: value for key, value in header.items() if key != "checksum"}
+    digest = hashlib.sha256(json.dumps(rest).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:

@@ -155,3 +155,18 @@ def test_only_the_librarys_own_models_are_saved(file):
     for model in (Custom(2), build("fvsbn")(), torch.nn.Linear(1, 1)):
         with pytest.raises(TypeError, match="save"):
             ar.save(model, file)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _, __, tensors: tensors["output_weight"][-1, -1].add_(1e-6),
+        lambda _, config, __: config.update(activation="relu"),
+    ],
+)
+def test_damage_that_leaves_a_valid_model_fails_the_checksum(file, change):
+    rewrite(file, change)
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
+        ar.load(file)
+    rewrite(file, lambda header, *_: header.pop("checksum"))
+    assert isinstance(ar.load(file), ar.NADEModule)
