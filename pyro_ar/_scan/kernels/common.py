@@ -1,6 +1,8 @@
 """What the kernels share: how they are compiled, their scratch memory and the activation."""
 
 import contextlib
+import hashlib
+import importlib.resources
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +21,22 @@ helper = numba.njit(forceinline=True, error_model="numpy", _nrt=False, no_cpytho
 routine = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True)
 
 
+def _digest_of_sources() -> str:
+    """A short hash of every file that a kernel may include."""
+    package = importlib.resources.files("pyro_ar")
+    sources = [f for f in (package / "_scan" / "kernels").iterdir() if f.name.endswith(".py")]
+    sources.append(package / "_variables" / "variable.py")  # which numbers the kinds of rule
+    content = b"".join(source.read_bytes() for source in sorted(sources, key=lambda f: f.name))
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+SOURCES = _digest_of_sources()
+
+
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """Compile on first use, and keep the result on disk if there is anywhere to keep it."""
+    # Numba watches only a function's own file, but it names the cache after the function.
+    function.__qualname__ += f"_{SOURCES}"
     compiled = numba.njit(nogil=True, error_model="numpy", parallel=parallel)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles anew
         compiled.enable_caching()
