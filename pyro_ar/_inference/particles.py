@@ -13,7 +13,7 @@ from .._variables import Noise
 from .effective_size import effective_size, evidence_variance
 from .moments import tally
 from .moves import Walkers
-from .pilots import pilot
+from .pilots import Piloted, pilot
 from .population import Population
 from .query import Query
 from .solver import Solution, Solver
@@ -31,8 +31,10 @@ class Sampler(Solver):
     particles: int
     marginals: bool = False  # whether to move the particles and measure them
     # The last completion (N, D) of each row, or NaN. It is one of the particles and is then
-    # replaced, so over many calls the gradient is unbiased, without pilots (Naesseth et al., 2020).
+    # replaced, so over many calls the gradient is unbiased (Naesseth et al., 2020).
     memory: Tensor | None = None
+    # What the pilots found for each chunk of rows, to be used again while the model changes little.
+    pilots: dict[int, Piloted] | None = None
     report: Callable[[float], object] = lambda rows: None  # told how much of a chunk is done
 
     def solutions(self, query: Query, noise: Noise) -> Iterator["Particles"]:
@@ -45,6 +47,22 @@ class Sampler(Solver):
         for index in query.chunks(self.particles):
             yield Particles(query.select(index), self, noise)
 
+    def last_completions(self, query: Query) -> Tensor | None:
+        """Those (R, D) of a chunk of rows, if each has one."""
+        last = None if self.memory is None else self.memory[query.rows]
+        return None if last is None or (last.isnan() & query.hidden).any() else last
+
+    def piloted(self, query: Query, noise: Noise) -> Piloted:
+        """What pilots find for a chunk of rows. Any proposal leaves the estimate unbiased."""
+        if self.pilots is None:
+            return pilot(query, self.particles, noise, only_sharp=self.memory is not None)
+        contents = (query.rows, query.hidden, query.cells.known.float())
+        key = hash(tuple(tensor.numpy(force=True).tobytes() for tensor in contents))
+        own = Noise(noise.next_seed())  # so that the run after it draws the same either way
+        if key not in self.pilots:
+            self.pilots[key] = pilot(query, self.particles, own)
+        return self.pilots[key]
+
 
 class Particles(Solution):
     """P weighted completions of each of R rows. ``exp(log_evidence)`` is unbiased."""
@@ -56,12 +74,11 @@ class Particles(Solution):
         # Each stage replays the earlier inputs, so stages of about sqrt(D) balance the two costs.
         stride = math.ceil(math.sqrt(len(query.schema)) * (0.5 if sampler.marginals else 2))
         with torch.no_grad():
-            piloted = None
-            if sampler.memory is None and count > 1:
-                piloted = pilot(query, count, noise.branch(0))
+            last = sampler.last_completions(query)
+            piloted = sampler.piloted(query, noise.branch(0)) if last is None else None
             self.population = Population(query, count, piloted.proposal if piloted else None)
-            if sampler.memory is not None:
-                self.population.pin(sampler.memory[query.rows])
+            if last is not None:
+                self.population.pin(last)
             self.population.run(noise.branch(1), stride)
             self.log_evidence = self.population.log_evidence
             self.evidence_variance = evidence_variance(self.population)

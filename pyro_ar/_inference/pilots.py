@@ -18,12 +18,15 @@ from .moments import moment_columns, moment_start, tally
 from .population import Population, normalized
 from .proposal import Proposal, log_correction, tabulated
 from .query import Query
-from .windows import fit_windows
+from .windows import DRAWS_PER_SLOPE, fit_windows
 
 MAX_PILOTS = 8
-PILOT_PARTICLES = 256  # or more for a larger final run, but never more than that
+PILOT_PARTICLES = 256  # or more for a large final run, and at most:
+OVER_FINAL = 4  # times as many as that has
 GOOD_ENOUGH = 0.3  # effective particles, as a share of all
 FITTED_TO = 1 / 16  # likewise, the fewest that a proposal is fitted to
+STALLED = 1.25  # the growth of that share from one pilot to the next, below which they end
+SHARP = 30  # nats between the best particle and the median one
 MAX_WINDOWS = 32  # numeric hidden cells, past which a row's are not steered
 SHARES = (0.1, 0.5, 0.9)
 MIN_GAIN = 0.05  # nats, for which a cell is worth steering
@@ -34,24 +37,32 @@ class Piloted(NamedTuple):
     log_evidence: Tensor  # (R,), the highest that any pilot estimated
 
 
-def pilot(query: Query, particles: int, noise: Noise) -> Piloted:
-    """Adapt a proposal for a final run of so many ``particles``."""
+def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = False) -> Piloted:
+    """Adapt a proposal for a final run of so many ``particles``.
+
+    With ``only_sharp``, numeric cells are steered only in the rows that would be hopeless without.
+    """
     schema = query.schema
     listed = torch.as_tensor(tabulated(schema), device=query.known.device)
     values = int(schema.states[tabulated(schema)].sum())
-    count = min(particles, max(PILOT_PARTICLES, particles // 8, 4 * values))
+    count = max(PILOT_PARTICLES, particles // 8, 4 * values)
+    count = max(min(count, particles * (1 if listed.all() else OVER_FINAL)), 2)
     numeric = query.hidden & ~listed
     numeric &= numeric.sum(-1, keepdim=True) <= MAX_WINDOWS
 
     population = _explore(query, count, query.hidden & listed, noise.branch(0))
     highest = population.log_evidence
-    unsteered = _effective_share(population.log_weight[count // 2 :])
-    numeric &= (unsteered < GOOD_ENOUGH)[:, None]
+    unsteered = population.log_weight[count // 2 :]
+    needy = _effective_share(unsteered) < GOOD_ENOUGH
+    if only_sharp:
+        needy &= unsteered.median(0).values < unsteered.amax(0) - SHARP
+    numeric &= needy[:, None]
     columns, used = _compact(query, numeric)
     proposal = _refit(population, columns, used)
     proposal.share.masked_fill_(numeric, SHARES[-1])
 
     index = torch.nonzero(proposal.share.any(-1))[:, 0]
+    last = torch.zeros_like(highest)
     for number in range(1, MAX_PILOTS):
         if not len(index):
             break
@@ -59,7 +70,10 @@ def pilot(query: Query, particles: int, noise: Noise) -> Piloted:
         population.run(noise.branch(number), None)
         highest[index] = highest[index].maximum(population.log_evidence)
         better = _refit(population, columns[index], used[index])
-        unsettled = better.share.any(-1) & (_effective_share(population.log_weight) < GOOD_ENOUGH)
+        effective = _effective_share(population.log_weight)
+        improving = (effective < FITTED_TO) | (effective > STALLED * last[index])
+        unsettled = better.share.any(-1) & (effective < GOOD_ENOUGH) & improving
+        last[index] = effective
         if number < MAX_PILOTS - 1:  # keep trying every window, since the others may mislead
             trying = numeric[index] & unsettled[:, None]
             better.share = better.share.clamp(min=SHARES[1]).where(trying, better.share)
@@ -109,7 +123,7 @@ def _refit(population: Population, columns: Tensor, used: Tensor) -> Proposal:
     query = population.query
     schema = query.schema
     assert population.record is not None
-    weight = _flattened(population.log_weight)
+    weight = _flattened(population.log_weight, (DRAWS_PER_SLOPE + 1) * used.sum(-1).clamp(min=2))
     listed = torch.as_tensor(tabulated(schema), device=weight.device)
     moments = tally(schema, population.x, weight, query.index, query.typical)
     table = moments.where(take(listed, moment_columns(schema)), 0)
@@ -140,9 +154,9 @@ def _compact(query: Query, cells: Tensor) -> tuple[Tensor, Tensor]:
     return torch.as_tensor(order, device=cells.device)[positions], ordered.gather(-1, positions)
 
 
-def _flattened(log_weight: Tensor) -> Tensor:
-    """Weights (P, R) raised to the highest power up to 1 at which enough of them count."""
-    wanted = max(FITTED_TO, min(8 / len(log_weight), GOOD_ENOUGH))
+def _flattened(log_weight: Tensor, fewest: Tensor) -> Tensor:
+    """Weights (P, R) raised to the highest power up to 1 at which enough (R,) of them count."""
+    wanted = (fewest / len(log_weight)).clamp(FITTED_TO, GOOD_ENOUGH)
     log_power = torch.zeros_like(log_weight[0])
     uneven = _effective_share(log_weight) < wanted
     if uneven.any():

@@ -28,7 +28,7 @@ class Population:
         self.family = torch.arange(count, device=self.x.device)[:, None].repeat(1, len(query))
         self.log_fit = torch.zeros_like(precise(self.x[..., 0]))  # the evidence's part of a weight
         self.log_debt = torch.zeros_like(self.log_fit)  # and the proposal's
-        self.pinned = torch.zeros_like(query.known[:, 0])  # rows whose first particle is kept
+        self.pinned = False  # whether the first particle follows a given completion
         # Of a run without resampling: each hidden cell's log-probability within its region or,
         # where windows steer it, the log-ratio of the steering to that.
         self.record: Tensor | None = None
@@ -47,9 +47,9 @@ class Population:
         return self.log_weight.logsumexp(0) - math.log(len(self.x))
 
     def pin(self, completions: Tensor) -> None:
-        """Make the first particle follow ``completions`` (R, D), in the rows that have one."""
-        self.pinned = ~(completions.isnan() & self.query.hidden).any(-1)
-        self.x[0] = completions.where(self.query.hidden & self.pinned[:, None], self.x[0])
+        """Make the first particle follow ``completions`` (R, D), in a run without a proposal."""
+        self.pinned = True
+        self.x[0] = completions.where(self.query.hidden, self.x[0])
 
     def run(self, noise: Noise, stride: int | None) -> None:
         """Pass over the row, resampling every ``stride`` positions if the weights are uneven."""
@@ -86,11 +86,12 @@ class Population:
         chance = normalized(self.log_weight[:, row])
         if not evenly:
             chance = (chance + normalized(self.log_fit[:, row])) / 2
-        uniform = noise.uniform(chance)
-        systematic = (torch.arange(count, device=row.device)[:, None] + uniform[:1]) / count
-        # Only independent choices stay valid when one of them is overridden.
-        parent = choose(chance, uniform.where(self.pinned[row], systematic))
-        parent[0] = parent[0].masked_fill(self.pinned[row], 0)
+        if self.pinned:  # only independent choices stay valid if one is overridden
+            parent = choose(chance, noise.uniform(chance))
+            parent[0] = 0
+        else:
+            steps = torch.arange(count, device=row.device)[:, None]
+            parent = choose(chance, (steps + noise.uniform(chance[:1])) / count)
         log_copies = (count * chance.gather(0, parent)).log()
         log_fit = self.log_fit[parent, row] - log_copies
         self.log_fit[:, row] = log_fit.where(log_copies > -math.inf, -math.inf)

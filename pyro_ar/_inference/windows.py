@@ -15,7 +15,7 @@ from .._variables import Noise, Region, Uniforms
 from .query import Query
 
 KERNELS = 8
-DRAWS_PER_SLOPE = 4  # effective ones, without which cells are not regressed on each other
+DRAWS_PER_SLOPE = 3  # effective ones, without which cells are not regressed on each other
 ULPS = 64  # the narrowest window, in rounding errors
 
 
@@ -81,7 +81,7 @@ def fit_windows(query: Query, columns: Tensor, used: Tensor, x: Tensor, weight: 
     reach = quantiles[..., -1] - quantiles[..., 0]
     tamed = cells.clamp(quantiles[..., 0] - reach, quantiles[..., -1] + reach)
     means = (weight.unsqueeze(-1) * tamed).sum(0)
-    enough = used.sum(-1) * DRAWS_PER_SLOPE * weight.square().sum(0) <= 1
+    enough = (used.sum(-1) - 1) * DRAWS_PER_SLOPE * weight.square().sum(0) <= 1
     slopes = _slopes(tamed - means, weight) * enough[:, None, None]
     residuals = cells - means - torch.einsum("rij,prj->pri", slopes, cells - means)
     centres = _quantiles(residuals, weight)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import constraints
 
 from .. import _checks as checks
@@ -13,6 +13,7 @@ from .._scan.backend import ACTIVATIONS
 from .._tensors import linear
 from .._variables import Schema, Units, Variable
 from .._variables.orders import Order
+from .._variables.real import step_sizes
 from . import start
 from .base import MATRIX, Autoregressive, present
 from .module import AutoregressiveModule
@@ -225,7 +226,7 @@ class NADEModule(AutoregressiveModule):
     def _objective(self) -> Objective:
         # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.
         lr = min(0.01, 0.1 / math.sqrt(len(self._schema) + self.context_features))
-        return Objective(self, lr=lr if self.activation == "relu" else min(3 * lr, 0.015))
+        return NADEObjective(self, lr=lr if self.activation == "relu" else min(3 * lr, 0.015))
 
     def _config(self) -> dict[str, Any]:
         return {
@@ -236,3 +237,24 @@ class NADEModule(AutoregressiveModule):
             "activation": self.activation,
             "direct": self.direct_weight is not None,
         }
+
+
+class NADEObjective(Objective):
+    """Maximum likelihood, with short steps for the locations of narrow conditionals."""
+
+    module: NADEModule
+
+    @torch.no_grad()
+    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+        module = self.module
+        biases = module.output_bias.split([variable.outputs for variable in module.variables])
+        sizes = torch.cat(list(map(step_sizes, module.variables, biases)))
+        if sizes.min() == 1:
+            return {}
+        by_parameter = [
+            (module.output_bias, sizes),
+            (module.output_weight, sizes[:, None]),
+            (module.direct_weight, sizes[:, None]),
+            (module.context_output_weight, sizes),
+        ]
+        return {parameter: own for parameter, own in by_parameter if parameter is not None}

@@ -49,6 +49,10 @@ class Objective:
         """A term that is added to the total log-likelihood."""
         return 0.0
 
+    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+        """For parameters that must move slowly, the share of each step that their entries take."""
+        return {}
+
     def penalised(self) -> list[nn.Parameter]:
         """The parameters that ``l1`` and ``weight_decay`` apply to."""
         return [p for name, p in self.module.named_parameters() if name.endswith("weight")]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from .losses import Ceiling, evaluate
+from .losses import Ceiling, Judge
 from .settings import Settings
 from .stepper import Stepper, assign, require_finite, snapshot
 from .task import Task
@@ -53,6 +53,7 @@ def descend(task: Task, settings: Settings, ceiling: Ceiling | None) -> Run:
     However this ends, even by an exception, the module is left with the best weights so far.
     """
     stepper = Stepper(task, settings, ceiling)
+    judge = Judge(task.learner, ceiling)
     statistics = task.learner.statistics()
     state = [*stepper.parameters, *statistics]
     best = snapshot(state)
@@ -70,7 +71,7 @@ def descend(task: Task, settings: Settings, ceiling: Ceiling | None) -> Run:
                 score = float(-epoch)
                 if task.valid is not None:
                     stepper.swap()
-                    loss, score = evaluate(task.learner, task.valid, ceiling, task.team)
+                    loss, score = judge.evaluate(task.valid, task.team)
                     stepper.swap()
                     require_finite(loss, "validation", epoch)
                     validation_nll.append(loss)

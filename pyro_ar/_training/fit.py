@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from .._variables import Noise
 from .descent import FitResult, descend
 from .learner import Learner, learner_of
-from .losses import Ceiling, evaluate
+from .losses import Ceiling, Judge
 from .rows import Rows
 from .settings import Options, Settings, resolve
 from .sources import source_of
@@ -122,8 +122,8 @@ def train(
             results.append(_search(task, grid, Ceiling.of(part, sample)))
     if parts[0].module is module:
         return results[0]
-    train_nll = [evaluate(learner, rows, None, team).loss]
-    validation_nll = [] if valid is None else [evaluate(learner, valid, None, team).loss]
+    train_nll = [Judge(learner).evaluate(rows, team).loss]
+    validation_nll = [] if valid is None else [Judge(learner).evaluate(valid, team).loss]
     return FitResult(train_nll, validation_nll, 0, results[0].l1, tuple(results))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._evidence import Cells
 from .._inference.marginal import evidence_solvers, log_marginal
 from .._inference.particles import Sampler
+from .._inference.pilots import Piloted
 from .._inference.solver import Solver
 from .._models.joint import Joint
 from .._models.module import Sample, fit_units
@@ -22,9 +23,9 @@ from .team import Team
 PARTICLES = 32  # for a row with unknown cells, unless its completions are few enough to list:
 EXACT_IN_TRAINING = 64
 EXACT_IN_VALIDATION = 512
-REMEMBERED_CELLS = 2**27  # of the rows' last completions
+REMEMBERED = 2**27  # numbers, of the rows' last completions or of their proposals
 WILD = 30  # nats beyond the usual spread of the losses, where a row starts to count for less
-SURVEYED = 512  # rows, on which that spread is measured
+SURVEYED = 128  # rows, on which that spread is measured
 
 
 class Score(NamedTuple):
@@ -53,7 +54,7 @@ class Ceiling(NamedTuple):
         step = -(-len(sample.x) // SURVEYED)
         cells = Cells(sample.x[::step])
         context = None if sample.context is None else sample.context[::step]
-        losses = held_out_losses(learner, Batch(cells, context, None, None))
+        losses = Judge(learner).losses(Batch(cells, context, None, None), Noise(0), None)
         standard = (losses - _jacobian(cells, log_scales)).nan_to_num(math.inf).sort().values
         low = float(standard[len(standard) // 10])
         middle = float(standard[len(standard) // 2])
@@ -77,7 +78,7 @@ class TrainingLoss(nn.Module):
         self.noise = noise
         self.memory: Tensor | None = None
         shape = rows.source.length, len(learner.schema)
-        if not rows.complete and rows.index is not None and math.prod(shape) <= REMEMBERED_CELLS:
+        if not rows.complete and rows.index is not None and math.prod(shape) <= REMEMBERED:
             self.memory = learner.like.new_full(shape, math.nan)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -92,26 +93,39 @@ class TrainingLoss(nn.Module):
         return _sums(losses, batch, self.ceiling)
 
 
-def held_out_losses(learner: Learner, batch: Batch, noise: Noise | None = None) -> Tensor:
-    """The loss (n,) of each row, with a fixed seed where unknown cells make it an estimate."""
-    noise = noise or Noise(0)
-    marginal = _marginal(evidence_solvers(Sampler(PARTICLES), EXACT_IN_VALIDATION), noise)
-    return learner.objective().held_out_losses(learner(batch.context), batch.cells, marginal, noise)
+class Judge:
+    """Scores held-out rows. Where unknown cells make that an estimate, the noise repeats."""
 
+    def __init__(self, learner: Learner, ceiling: Ceiling | None = None) -> None:
+        self.learner = learner
+        self.ceiling = ceiling
+        self.pilots: dict[int, Piloted] = {}
+        self.calls = 0
 
-@torch.no_grad()
-def evaluate(learner: Learner, rows: Rows, ceiling: Ceiling | None, team: Team) -> Score:
-    """The mean loss of some rows, and the mean tamed loss."""
-    learner.set_mode(training=False)
-    noise = Noise(0)
-    loss = tamed = weight = 0.0
-    for batch in rows.in_order(team):
-        sums = _sums(held_out_losses(learner, batch, noise), batch, ceiling)
-        loss += float(sums[0])
-        tamed += float(sums[1])
-        weight += total_weight(batch)
-    loss, tamed, weight = team.total(loss, tamed, weight)
-    return Score(loss / weight, tamed / weight)
+    @torch.no_grad()
+    def evaluate(self, rows: Rows, team: Team) -> Score:
+        self.calls += 1
+        if self.calls.bit_count() == 1:  # new proposals ever more rarely, as the model settles
+            self.pilots.clear()
+        keep = rows.index is not None and rows.count * rows.learner.schema.outputs <= REMEMBERED
+        noise = Noise(0)
+        loss = tamed = weight = 0.0
+        for batch in rows.in_order(team):
+            losses = self.losses(batch, noise, self.pilots if keep else None)
+            sums = _sums(losses, batch, self.ceiling)
+            loss += float(sums[0])
+            tamed += float(sums[1])
+            weight += total_weight(batch)
+        loss, tamed, weight = team.total(loss, tamed, weight)
+        return Score(loss / weight, tamed / weight)
+
+    def losses(self, batch: Batch, noise: Noise, pilots: dict[int, Piloted] | None) -> Tensor:
+        """The loss (n,) of each row."""
+        self.learner.set_mode(training=False)
+        solvers = evidence_solvers(Sampler(PARTICLES, pilots=pilots), EXACT_IN_VALIDATION)
+        joint = self.learner(batch.context)
+        objective = self.learner.objective()
+        return objective.held_out_losses(joint, batch.cells, _marginal(solvers, noise), noise)
 
 
 def total_weight(batch: Batch) -> float:

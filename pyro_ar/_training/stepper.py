@@ -27,6 +27,7 @@ class Stepper:
         # Each rank draws its own particles, and all shuffle alike.
         own_noise = Noise(task.noise.next_seed() + task.team.rank)
         self.loss = task.team.parallel(TrainingLoss(learner, task.train, ceiling, own_noise))
+        self.step_sizes = self.objective.step_sizes()
         self.count = task.train.effective_count
         self.weights = [p for p in learner.penalised() if p.requires_grad]
         penalised = set(self.weights)
@@ -71,7 +72,10 @@ class Stepper:
                     weight.grad.add_(weight.sign(), alpha=self.settings.l1 / self.count)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
+            before = snapshot(list(self.step_sizes))
             self.optimizer.step()
+            for (parameter, sizes), old in zip(self.step_sizes.items(), before, strict=True):
+                parameter.lerp_(old, 1 - sizes)
             # Early on, average over the latest tenth of the steps, so as not to lag behind.
             for average, parameter in zip(self.average, self.parameters, strict=True):
                 average.lerp_(parameter, max(1 / AVERAGE, 9 / (8 + self.steps)))

@@ -16,7 +16,7 @@ from .region import Region
 from .units import Units
 from .variable import Variable
 
-NARROWEST_START = 0.01  # network units
+NARROWEST_START = 0.002  # network units
 FAR = 1e13  # network units that stand for infinity, where the real one would spoil gradients
 NODES = 513  # for each component, where moments have no closed form
 
@@ -78,8 +78,8 @@ class Mixture(Variable):
         locations = torch.special.ndtri(levels)
         spread = 1.0
         if len(z) > 1:  # the normal part keeps components apart where quantiles tie
-            locations = 0.9 * z.sort().values[(levels * len(z)).long()] + 0.1 * locations
             spread = min(max(float(z.std()), NARROWEST_START), 1.0)
+            locations = 0.9 * z.sort().values[(levels * len(z)).long()] + 0.1 * spread * locations
         raw = math.log(math.expm1(spread * count**-0.4))
         return torch.cat([z.new_zeros(self.logits), locations, z.new_full((count,), raw)])
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -14,9 +16,10 @@ from .families import GAUSSIAN, LAPLACE, Interval
 from .mixture import Components, Mixture, MixtureConditional, interval_of
 from .noise import Uniforms
 from .units import Units
-from .variable import MIXTURE, TRUNCATED_GAUSSIAN, TRUNCATED_LAPLACE, Rule
+from .variable import MIXTURE, TRUNCATED_GAUSSIAN, TRUNCATED_LAPLACE, Rule, Variable
 
 SCALE_FLOOR = 1e-3  # of a component, in units of its column's scale
+FULL_STEP_SPREAD = 0.1  # the narrowest component whose location learns at the full rate
 FAMILIES = {"gaussian": GAUSSIAN, "laplace": LAPLACE}
 
 
@@ -109,6 +112,18 @@ class Real(Mixture):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.config().items())
         return f"{type(self).__name__}({arguments})"
+
+
+def step_sizes(variable: Variable, outputs: Tensor) -> Tensor:
+    """The share (O,) of the learning rate that suits each output, given typical ones (O,).
+
+    A full step would throw the location of a narrow component many of its widths away.
+    """
+    sizes = torch.ones_like(outputs)
+    if isinstance(variable, Real):
+        spread = F.softplus(outputs[variable.regressed.stop :]).median() + SCALE_FLOOR
+        sizes[variable.regressed] = (spread / FULL_STEP_SPREAD).clamp(max=1)
+    return sizes
 
 
 class RealMixture(MixtureConditional):
