@@ -59,11 +59,11 @@ class Joint(NamedTuple):
 
     def log_prob(self, x: Tensor) -> Tensor:
         """The log-density (...) of complete rows (..., D)."""
-        return self._by_chunks(Joint._log_prob, x)
+        return self.by_chunks(Joint._log_prob, x)
 
     def log_conditionals(self, x: Tensor) -> Tensor:
         """Each cell's share (..., D) of ``log_prob``."""
-        return self._by_chunks(Joint._log_conditionals, x)
+        return self.by_chunks(Joint._log_conditionals, x)
 
     def sample(self, sample_shape: torch.Size, noise: Noise) -> Tensor:
         """Rows (*sample_shape, *batch_shape, D), by ancestral sampling."""
@@ -71,7 +71,7 @@ class Joint(NamedTuple):
         shape = (*sample_shape, *self.batch_shape, len(self.schema))
         with torch.no_grad():
             blank = self.like.new_full((), math.nan).expand(shape)
-            x = self._by_chunks(functools.partial(Joint._complete, noise=noise), blank)
+            x = self.by_chunks(functools.partial(Joint._complete, noise=noise), blank)
             return x.detach()  # tracing ignores no_grad
 
     def conditional(self, x: Tensor, column: int) -> Conditional:
@@ -106,7 +106,7 @@ class Joint(NamedTuple):
                 x = chain.complete(blank, noise).where(picked == k, x)
         return x
 
-    def _by_chunks(self, function: Callable[["Joint", Tensor], Tensor], x: Tensor) -> Tensor:
+    def by_chunks(self, function: Callable[["Joint", Tensor], Tensor], x: Tensor) -> Tensor:
         """Apply a function to pieces of the batch, cut along its longest dimension."""
         shape = self.shape_with(x)
         if runtime.is_transformed() or (rows := shape.numel()) <= MIN_CHUNK:
@@ -129,7 +129,7 @@ class Joint(NamedTuple):
             chains = self.map(lambda tensor, event_dim: pieces(tensor, event_dim)[k]).chains
             size = min(length, shape[dim] - firsts[k])
             part = Joint(chains, torch.Size((*shape[:dim], size, *shape[dim + 1 :])), self.validate)
-            return Joint._by_chunks(part, function, pieces(x, 1)[k])
+            return Joint.by_chunks(part, function, pieces(x, 1)[k])
 
         return torch.cat([result(k) for k in range(len(firsts))], dim)
 

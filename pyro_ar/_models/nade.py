@@ -106,7 +106,7 @@ class NADE(Autoregressive):
         super().__init__(chain, validate_args)
         self._joint.refuse_nan()
         if self._validate_args and not (scale is None and tails is None):
-            _check_units(chain.units)
+            check_units(chain.units)
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -125,7 +125,7 @@ class NADE(Autoregressive):
         return self._chains[0].hidden(x).expand(*shape, -1)
 
 
-def _check_units(units: Units) -> None:
+def check_units(units: Units) -> None:
     if not checks.holds(units.scale > 0):
         column, found = checks.first_failure(units.scale > 0, units.scale)
         raise ValueError(f"column {column} of scale holds {found}, expected a positive number")
