@@ -19,6 +19,7 @@ from ._models.ensemble import EnsembleModule
 from ._models.fvsbn import FVSBNModule
 from ._models.module import OPTIONAL, DensityModule, internals
 from ._models.nade import NADEModule
+from ._models.orderless import OrderlessNADEModule
 from ._models.rnade import RNADEModule
 from ._networks.module import BayesianNetworkModule
 from ._variables import Binary, Integer, Nominal, Real, Variable
@@ -35,6 +36,7 @@ CLASSES = {
         FVSBNModule,
         NADEModule,
         RNADEModule,
+        OrderlessNADEModule,
         BayesianNetworkModule,
         EnsembleModule,
     )

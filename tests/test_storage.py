@@ -89,10 +89,9 @@ def test_a_loaded_table_is_identical(edges, file):
 @pytest.mark.parametrize("kind", [*KINDS, "table", "table-network"])
 def test_files_of_format_1_still_load(kind):
     """Never rewrite these files: they stand for what users have stored."""
-    model, case = (
-        ar.load(SAVED / f"1-{kind}.safetensors"),
-        json.loads((SAVED / "1-scores.json").read_text())[kind],
-    )
+    model = ar.load(SAVED / f"1-{kind}.safetensors")
+    cases = [json.loads(path.read_text()) for path in SAVED.glob("1-*scores.json")]
+    case = next(own[kind] for own in cases if kind in own)
     if kind in KINDS:
         scores = model(torch.tensor(case["context"])).log_prob(torch.tensor(case["rows"]))
     else:

@@ -63,6 +63,11 @@ class Variable(ABC):
         return self.outputs if self.one_hot else 1
 
     @property
+    def feature_count(self) -> int:
+        """How many ``features`` a value has."""
+        return 0
+
+    @property
     def states(self) -> int | None:
         """The number of values, or None unless the variable is finite."""
         low, high = self.bounds
@@ -127,6 +132,10 @@ class Variable(ABC):
         if self.one_hot:
             return (z.unsqueeze(-1) == self.values(z)).to(z.dtype)
         return z.unsqueeze(-1)
+
+    def features(self, x: Tensor) -> Tensor:
+        """A scaled type's further inputs (..., F) to a deep network, from the user's values."""
+        return x.new_zeros(*x.shape, 0)
 
     def fit_scale(self, known: Tensor) -> Scale:
         """The units of a column with these known values (N,), which are float64 on the CPU."""

@@ -1,0 +1,206 @@
+"""The orderless loss against brute force, and fits to data whose answers are known."""
+
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pyro_ar as ar
+from pyro_ar._evidence import Cells, cells_of
+from pyro_ar._models.base import joint_of
+from pyro_ar._models.module import internals
+from pyro_ar._models.orderless import gaussian, objective
+from pyro_ar._models.orderless.distribution import chain_of
+from pyro_ar._models.orderless.holes import fill
+from pyro_ar._variables import Noise
+
+from .. import reference
+from ..samples import NOMINAL, gradients, hide
+from .test_orderless import LINKED, NAN, REAL, build
+
+
+def losses(module, x, held_out=False):
+    own = internals(module).objective()
+    function = own.held_out_losses if held_out else own.losses
+    return function(joint_of(module()), Cells(x), None, Noise(0))
+
+
+def fitted(variables, x, epochs, **options):
+    module = ar.OrderlessNADEModule(variables, hidden=16, depth=1, dropout=0)
+    ar.fit(module, x, epochs=epochs, progress=False, **options)
+    return module.requires_grad_(False)()
+
+
+def spread(values):
+    return float(values.quantile(0.95) - values.quantile(0.05))
+
+
+@pytest.mark.parametrize("variables", [NOMINAL, LINKED])
+@pytest.mark.parametrize("held_out", [False, True])
+def test_the_loss_is_the_mean_over_all_orders(variables, held_out):
+    module = build(variables, dropout=0.5 * held_out, own_order=0.5 * held_out)
+    row = torch.tensor([2, 1, 1, 0]).double()
+    module.scale *= 5  # or one mask in which a cell is wildly improbable would decide the mean
+    module.output_weight.data *= 0.3
+    orders = itertools.permutations(range(4))
+    exact = -torch.stack([module().reorder(order).log_prob(row) for order in orders]).mean()
+    found = losses(module, row.expand(10_000, 4), held_out).detach()
+    assert abs(found.mean() - exact) < 4 * found.std() / 100 < 0.05 * abs(exact)
+
+
+def test_masks_favour_the_own_order_as_asked():
+    chain = chain_of(joint_of(build(NOMINAL)()))
+    shown = objective.masks(chain, torch.zeros(20_000, 4), 0.3, Noise(0))
+    patterns, counts = shown.unique(dim=0, return_counts=True)
+    assert len(patterns) == 15  # never all four
+    for pattern, count in zip(patterns, counts, strict=True):
+        size = int(pattern.sum())
+        prefix = bool(pattern[chain.schema.order[:size]].all())
+        expected = (0.7 / math.comb(4, size) + 0.3 * prefix) / 4
+        assert count / 20_000 == pytest.approx(expected, abs=0.008)
+
+
+def test_holes_are_drawn_one_after_another_in_a_random_order():
+    d = build(NOMINAL)()
+    known = torch.tensor([NAN, 1, NAN, 2]).double()
+    rows = reference.all_rows(NOMINAL).double()
+    rows = rows[((rows == known) | known.isnan()).all(-1)]
+    by_order = [d.reorder(o).given(known).log_prob(rows) for o in ([0, 1, 2, 3], [2, 1, 0, 3])]
+    cells = Cells(known.expand(20_000, 4))
+    filled = fill(chain_of(joint_of(d)), cells, cells.known.isnan(), 8, Noise(0))
+    assert reference.chi_square(filled.x, rows, torch.stack(by_order).exp().mean(0)) > 1e-3
+    assert torch.isin(
+        filled.log_prob.round(decimals=6), torch.cat(by_order).round(decimals=6)
+    ).all()
+
+
+def test_ranges_and_sets_are_drawn_with_each_other_in_view():
+    d = build(NOMINAL, order=None)()
+    known = torch.tensor([NAN, 1, 0, NAN])
+    evidence = ar.Evidence(known.expand(4000, 4), allowed={0: [0, 2], 3: [1]})
+    chain = chain_of(joint_of(d))
+    cells = cells_of("data", evidence, chain.schema, chain.like)
+    x = fill(chain, cells, cells.known.isnan(), 8, Noise(0)).x
+    rows = torch.tensor([[0, 1, 0, 1], [2, 1, 0, 1]]).double()
+    share = d.given(known).log_prob(rows).softmax(0)[0].item()
+    assert (x[:, None] == rows).all(-1).any(-1).all()
+    assert (x[:, 0] == 0).double().mean() == pytest.approx(share, abs=0.03)
+
+
+def test_a_binary_column_that_is_missing_where_another_is_high():
+    first = torch.rand(3000) < 0.5
+    second = torch.rand(3000) < torch.where(first, 0.9, 0.1)
+    x = torch.stack([first, second], -1).float()
+    x[first & (torch.rand(3000) < 0.8), 1] = NAN
+    assert x[:, 1].nanmean() < 0.27
+    both = first.float().mean() * x[first, 1].nanmean()  # by maximum likelihood
+    ones = both + (~first).float().mean() * x[~first, 1].mean()
+    d = fitted(2, x, 12, lr=0.01, validation=x)
+    assert abs(d.mean[1] - ones) < 0.03
+    assert abs(d.given(torch.tensor([NAN, 1])).mean[0] - both / ones) < 0.03
+
+
+def test_a_curved_column_that_is_missing_where_another_is_high():
+    first = torch.randn(2000)
+    complete = torch.stack([first, 2 * first.relu() + 0.3 * torch.randn(2000)], -1)
+    x = complete.clone()
+    x[(first > 0.3) & (torch.rand(2000) < 0.8), 1] = NAN
+    truth = float(complete[:, 1].mean())
+    assert x[:, 1].nanmean() < truth - 0.45
+    d = fitted([REAL] * 2, x, 20, lr=0.01)
+    for order in ([0, 1], [1, 0]):
+        assert d.reorder(order).sample((5000,))[:, 1].mean() == pytest.approx(truth, abs=0.1)
+
+
+def test_censored_rows_give_the_uncensored_spread():
+    x = torch.randn(2000, 1)
+    high = x > 0.5
+    evidence = ar.Evidence(x.masked_fill(high, NAN), low=torch.where(high, 0.5, NAN))
+    marginal = fitted([ar.Real(components=1)], evidence, 15, lr=0.01).marginal(0)
+    assert abs(marginal.mean) < 0.1 and abs(marginal.variance - 1) < 0.2
+
+
+def test_a_cell_of_weight_zero_is_read_and_not_predicted():
+    cause = (torch.rand(2000) < 0.2).float()
+    cause[1000:] = 1  # set by an experiment
+    weights = torch.ones(2000, 2)
+    weights[1000:, 0] = 0
+    d = fitted(2, torch.stack([cause, cause], -1), 12, weights=weights, lr=0.02)
+    assert d.mean[0] == pytest.approx(0.2, abs=0.05)
+    assert d.given(torch.tensor([1, NAN])).mean[1] > 0.95
+
+
+@pytest.mark.parametrize("damage", ["none", "holes", "typos"])
+def test_a_total_stays_tight_from_every_side(damage):
+    parts = torch.tensor([15.0, 100]) + torch.tensor([8.0, 20]) * torch.randn(600, 2)
+    x = torch.cat([parts, parts.sum(-1, keepdim=True) + 0.1 * torch.randn(600, 1)], -1)
+    clean = x.clone()
+    if damage == "holes":
+        x = hide(x, 0.3)
+    if damage == "typos":
+        x[:3] += torch.tensor([1e6, -99999, 30]).diag()
+    d = fitted([ar.Real(components=3)] * 3, x, 8)
+    for column in range(3):
+        rows = d.given(clean.index_fill(1, torch.tensor(column), NAN)).sample((3,))
+        assert 0.25 < spread(rows[..., 2] - rows[..., :2].sum(-1)) < 0.45  # 0.33 in truth
+    rows = d.sample((2000,))
+    assert spread(rows[:, 2] - rows[:, :2].sum(-1)) < 0.45
+    assert spread(rows[:, 2]) == pytest.approx(spread(clean[:, 2]), rel=0.2)
+
+
+def test_start_and_end_times_keep_their_gap():
+    start = 1.7e9 + 3e7 * torch.rand(500, dtype=torch.float64)
+    x = torch.stack([start, start + 3600 + 60 * torch.randn(500)], -1)
+    module = ar.OrderlessNADEModule([REAL] * 2, hidden=8).double()
+    ar.fit(module, x, epochs=5, progress=False)
+    assert spread(module().sample((2000,)).diff()) == pytest.approx(197, rel=0.3)
+
+
+@pytest.mark.parametrize("rows", [2, 5, 40])
+def test_constant_copied_and_empty_columns_with_few_rows(rows):
+    x = torch.randn(rows, 6)
+    x[:, 1] = x[:, 0]
+    x[:, 2] = 7
+    x[:, 3] = NAN
+    x[:, 4] = x[:, 4].round()
+    d = fitted([REAL] * 4 + [ar.Integer(), REAL], x, 2)
+    assert d.log_prob(d.sample((50,))).isfinite().all()
+
+
+def test_em_finds_the_gaussian_under_holes_that_are_not_completely_at_random():
+    covariance = torch.tensor([[1, 0.8, 0.3], [0.8, 1, 0], [0.3, 0, 1]]).double()
+    z = torch.randn(4000, 3).double() @ torch.linalg.cholesky(covariance).T
+    z[z[:, 0] > 0.3, 1] = NAN
+    z[:, 2:] = hide(z[:, 2:], 0.3)
+    assert_close(gaussian.fit(z), (torch.zeros(3).double(), covariance), atol=0.08, rtol=0)
+
+
+def test_em_invents_no_tight_relation_where_complete_rows_are_rare():
+    covariance = gaussian.fit(hide(torch.randn(150, 16), 0.4))[1]
+    assert gaussian.unexplained(covariance).min() > 0.1
+
+
+def test_bfloat16_products_give_nearly_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(objective, "BFLOAT16_WIDTH", 1)
+    module = build(NOMINAL).float()
+    x = module().sample((256,))
+    found = {}
+    for available in (False, True):
+        monkeypatch.setattr(objective, "has_bfloat16", lambda available=available: available)
+        own = gradients(losses(module, x).mean(), module)
+        found[available] = torch.cat([gradient.flatten() for gradient in own])
+    assert 0 < (found[True] - found[False]).norm() < 0.03 * found[False].norm()
+
+
+def test_the_seed_fixes_a_fit_with_holes_dropout_and_a_context():
+    context = torch.randn(60, 2)
+    x = hide(build(LINKED)().sample((60,)).float(), 0.2)
+    modules = [ar.OrderlessNADEModule(LINKED, hidden=8, context_features=2)]
+    modules.append(copy.deepcopy(modules[0]))
+    for module in modules:
+        torch.manual_seed(1)
+        ar.fit(module, x, context=context, epochs=3, progress=False)
+    assert_close(modules[0].state_dict(), modules[1].state_dict(), atol=0, rtol=0)
