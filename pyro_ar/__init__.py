@@ -8,6 +8,7 @@ from ._inference.posterior import Posterior, posterior
 from ._models.ensemble import Ensemble, EnsembleModule
 from ._models.fvsbn import FVSBN, FVSBNModule
 from ._models.nade import NADE, NADEModule
+from ._models.orderless import OrderlessNADE, OrderlessNADEModule
 from ._models.rnade import RNADE, RNADEModule
 from ._networks.distribution import BayesianNetwork
 from ._networks.module import BayesianNetworkModule
@@ -37,6 +38,8 @@ __all__ = [
     "NADEModule",
     "NanMasked",
     "Nominal",
+    "OrderlessNADE",
+    "OrderlessNADEModule",
     "Posterior",
     "RNADEModule",
     "Real",
