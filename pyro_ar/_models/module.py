@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from .. import _checks as checks
 from .._variables import Real, Schema, Units, Variable
+from . import start
 from .base import Density, make_picklable, validating
 from .inputs import checked_contexts, checked_rows, require_context, require_finite
 from .objective import Objective
 
 OPTIONAL = ("tails", "context_tails")  # buffers that only data with wild cells brings
+FLOOR_ROWS = 1024  # in which to look for a column that others determine
 
 
 class Sample(NamedTuple):
@@ -162,6 +164,21 @@ class AutoregressiveModule(DensityModule):
         for parameter, value in frozen:
             parameter.copy_(value)
         self._birthmark = None
+        self._warn_of_floors(sample.x[: sample.training], context)
+
+    def _warn_of_floors(self, x: Tensor, context: Tensor | None) -> None:
+        schema = self._schema
+        floored = [column for column, variable in enumerate(schema) if variable.floor]
+        if not floored:
+            return
+        step = -(-len(x) // FLOOR_ROWS)
+        z = start.ordinary(x[::step], self._units)
+        inputs = schema.encode(z)
+        from_context = z[:, :0] if context is None else context[::step]
+        for column in floored:
+            cells = start.Column(schema.variables[column], z[:, column], self._units.column(column))
+            earlier = inputs[:, start.earlier_inputs(schema, column)]
+            start.warn_of_floor(schema.label(column), cells, torch.cat([from_context, earlier], -1))
 
     def _seal(self) -> None:
         self._birthmark = None if self.scale.is_meta else self._fingerprint()

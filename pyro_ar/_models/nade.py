@@ -222,6 +222,7 @@ class NADEModule(AutoregressiveModule):
             bias, slopes = start.regression(cells, inputs[:, earlier])
             self.output_bias[own] = bias
             self.direct_weight[own, earlier] = slopes
+            self.output_weight[own] *= step_sizes(variable, bias)[:, None]  # or its noise blurs
 
     def _objective(self) -> Objective:
         # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.

@@ -1,6 +1,7 @@
 """Starting values that put training near a good fit."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,23 @@ def least_squares(column: Column, inputs: Tensor) -> Line | None:
     noise = (target - design @ slope).var().clamp(min=1e-6)
     slope = torch.linalg.solve(gram + width * noise * ridge, pull)
     return Line(slope, target - (design + mean) @ slope)
+
+
+def warn_of_floor(label: str, column: Column, inputs: Tensor) -> None:
+    """Warn if a line through the inputs (N, I) fits a column more tightly than its model can."""
+    line = least_squares(column, inputs[:, -MAX_REGRESSORS:])
+    known = column.z[~column.z.isnan()]
+    if line is None or known.min() == known.max():
+        return
+    if (spread := float(line.residuals.std())) < column.variable.floor:
+        scale = float(column.units.scale)
+        warnings.warn(
+            f"{label} is determined to within {spread * scale:.2g} by the columns before it or by "
+            f"the context, but its conditional has a floor of {column.variable.floor * scale:.2g} "
+            "on its spread, so its samples and scores will be too loose; model its difference from "
+            "what determines it, such as a duration for an end time, or drop it if it is derived",
+            stacklevel=2,
+        )
 
 
 def _covering(column: Column, outputs: Tensor) -> Tensor:

@@ -79,7 +79,8 @@ class Mixture(Variable):
         spread = 1.0
         if len(z) > 1:  # the normal part keeps components apart where quantiles tie
             spread = min(max(float(z.std()), NARROWEST_START), 1.0)
-            locations = 0.9 * z.sort().values[(levels * len(z)).long()] + 0.1 * spread * locations
+            quantiles = z.sort().values[(levels * len(z)).long()]
+            locations = 0.9 * quantiles + 0.1 * (z.mean() + spread * locations)
         raw = math.log(math.expm1(spread * count**-0.4))
         return torch.cat([z.new_zeros(self.logits), locations, z.new_full((count,), raw)])
 
