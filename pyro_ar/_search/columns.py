@@ -1,0 +1,193 @@
+"""How the search reads a column: as labels or as numbers, and in no particular units.
+
+Arrays here keep the rows last, so that the features of one column lie together in memory.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+FEW_VALUES = 8  # numbers with no more distinct values are read as labels
+MAX_LEVELS = 64  # the rarest labels beyond these share one level
+SPIKE = 0.2  # numbers with this share on one value are predicted by bins, not by a density
+KNOTS = 11
+BLUR = 0.01  # the least noise in a number, in interquartile ranges: an exact law has no density
+EXTREME = 1e3  # in interquartile ranges; a line through values beyond it would drown the rest
+WARP_GAIN = 0.1  # the nats a row by which a warp must make a column more Gaussian
+
+
+@dataclass(frozen=True)
+class Warp:
+    """The scale ``asinh((z - centre) / width)``, standardised.
+
+    It spans the logarithm, a scale that pulls in both tails and, when wide, the plain scale.
+    """
+
+    centre: float = 0.0
+    width: float = 1e3 * EXTREME
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        return (np.arcsinh((z - self.centre) / self.width) - self.mean) / self.deviation
+
+    def invert(self, y: np.ndarray) -> np.ndarray:
+        return self.centre + self.width * np.sinh(self.mean + self.deviation * y)
+
+    def log_slope(self, z: np.ndarray) -> np.ndarray:
+        return -np.log(np.hypot(z - self.centre, self.width) * self.deviation)
+
+    def fitted(self, z: np.ndarray) -> "Warp":
+        warped = Warp(self.centre, self.width)(z)
+        return Warp(self.centre, self.width, warped.mean(), warped.std())
+
+
+class Column(ABC):
+    """A column's role as a parent, through ``features``, and as a child, through ``codes``.
+
+    Attributes:
+        values: The column (N,) without its units, and with NaN for a hole.
+        levels: How many codes predict it as a child, or 0 if a density does.
+        warps: The scales on which that density may be fitted.
+        tabular: Whether the codes say all there is, so that it can index a table as a parent.
+        groups: The group (F,) of each feature. A regression shrinks each group as one.
+        variances: The prior variance (F,) of each feature's slope, relative to its group.
+        main: How many of the first features also act on the spread and with other parents.
+    """
+
+    values: np.ndarray
+    levels: int
+    warps: tuple[Warp, ...] = ()
+    tabular: bool
+    groups: np.ndarray
+    variances: np.ndarray
+    main: int
+
+    @abstractmethod
+    def features(self, values: np.ndarray) -> np.ndarray:
+        """Regression inputs (F, N), each of about zero mean and unit variance."""
+
+    @abstractmethod
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        """The level (N,) of each value."""
+
+
+class Labels(Column):
+    """Unordered values, numbered from the most frequent."""
+
+    tabular = True
+
+    def __init__(self, raw: np.ndarray) -> None:
+        if np.isnan(raw).all():  # an empty column says as little as a constant one
+            raw = np.zeros(len(raw))
+        known = ~np.isnan(raw)
+        _, first, index, counts = np.unique(raw[known], True, True, True)
+        rank = np.lexsort((first, -counts)).argsort().clip(max=MAX_LEVELS - 1)
+        self.values = np.full(len(raw), np.nan)
+        self.values[known] = rank[index]
+        self.shares = np.bincount(rank, counts)[1:, None] / counts.sum()
+        self.levels = len(self.shares) + 1
+        self.groups = np.zeros(self.levels - 1, int)
+        self.variances = (self.shares * (1 - self.shares))[:, 0]
+        self.main = min(self.levels - 1, 4)
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        indicators = values == np.arange(1, self.levels)[:, None]
+        return (indicators - self.shares) / np.sqrt(self.variances[:, None])
+
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(int)
+
+
+class Numbers(Column):
+    """Ordered values. The features are a line, then ever more wiggly natural cubic splines."""
+
+    tabular = False
+    main = 2
+
+    def __init__(self, raw: np.ndarray, rng: np.random.Generator) -> None:
+        distinct, counts = np.unique(raw[~np.isnan(raw)], return_counts=True)
+        low, middle, high = np.quantile(distinct, [0.25, 0.5, 0.75])
+        self.values = (raw - middle) / (high - low)
+        distinct = (distinct - middle) / (high - low)
+        self.spike = distinct[counts.argmax()] if counts.max() > SPIKE * counts.sum() else None
+        self.levels = 0
+        if self.spike is None:  # undo any rounding, or a density would pile up on the ties
+            step = max(np.median(np.diff(distinct)), BLUR)
+            self.values += step * rng.uniform(-0.5, 0.5, len(raw))
+        known = self.values[~np.isnan(self.values)]
+        self.warps = _warps(known)
+        self._fit_features(known)
+        if self.spike is not None:
+            others = known[known != self.spike]
+            self.cuts = np.unique(np.quantile(others, [0.25, 0.5, 0.75], method="lower"))
+            self.cuts = self.cuts[self.cuts < others.max()]
+            self.levels = len(self.cuts) + 2
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        return self.rotation @ self._terms(values)
+
+    def codes(self, values: np.ndarray) -> np.ndarray:
+        return np.where(values == self.spike, 0, 1 + self.cuts.searchsorted(values))
+
+    def _terms(self, values: np.ndarray) -> np.ndarray:
+        """A constant, the line on each scale, the spike's indicator, and a cubic for each knot."""
+        lines = [warp(values) for warp in self.warps]
+        spikes = [] if self.spike is None else [values == self.spike]
+        distance = np.abs(lines[-1] - self.knots[:, None])
+        return np.vstack([np.ones(len(values)), *lines, *spikes, distance * distance * distance])
+
+    def _fit_features(self, known: np.ndarray) -> None:
+        """Make the splines uncorrelated and sort them by roughness (Demmler and Reinsch 1975)."""
+        line = self.warps[-1](np.unique(known))
+        steps = np.linspace(0, 1, KNOTS)
+        ends = np.quantile(line, [0.002, 0.998])
+        self.knots = (np.quantile(line, 0.002 + 0.996 * steps) + np.interp(steps, [0, 1], ends)) / 2
+        terms = self._terms(known)
+        plain = len(terms) - KNOTS
+
+        # Mixes of the cubics that run straight beyond the knots, each with unit roughness.
+        natural = np.linalg.svd(np.vander(self.knots, 2))[0][:, 2:]
+        roughness = natural.T @ np.abs(self.knots - self.knots[:, None]) ** 3 @ natural
+        curves = np.linalg.solve(np.linalg.cholesky(roughness), natural.T)
+        curves = np.pad(curves, [(0, 0), (plain, 0)])
+        basis = np.vstack([np.eye(plain, len(terms)), curves])
+
+        def without(mixes: np.ndarray, others: np.ndarray) -> np.ndarray:
+            return mixes - np.linalg.lstsq((others @ terms).T, (mixes @ terms).T)[0].T @ others
+
+        curves = without(curves, basis[[0, len(self.warps)]])
+        axes, sizes, _ = np.linalg.svd(curves @ terms, full_matrices=False)
+        kept = sizes > 1e-6 * sizes[0]
+        lines = without(basis[1:plain], basis[:1])
+        first, extra = lines[len(self.warps) - 1], np.delete(lines, len(self.warps) - 1, 0)
+        curves = axes.T[kept] @ curves
+        rotation = np.vstack([first, curves[:1], extra, curves[1:]])
+        self.rotation = rotation / (rotation @ terms).std(1, keepdims=True)
+        variances = (sizes[kept] / sizes[0]) ** 2
+        self.variances = np.concatenate([np.ones(2 + len(extra)), variances[1:]])
+        self.groups = np.array([0, 1, *range(2, 2 + len(extra)), *[1] * (len(curves) - 1)])
+
+
+def read(raw: np.ndarray, ordered: bool, rng: np.random.Generator) -> Column:
+    """The reader of a column (N,), which holds numbers if ``ordered``."""
+    if ordered and len(np.unique(raw[~np.isnan(raw)])) > FEW_VALUES:
+        return Numbers(raw, rng)
+    return Labels(raw)
+
+
+def _warps(known: np.ndarray) -> tuple[Warp, ...]:
+    """The plain scale, unless it has wild values, then the most Gaussian one, if that differs."""
+    plain = Warp().fitted(known)
+    sample = np.quantile(known, np.linspace(0, 1, min(len(known), 500)))
+    centres = np.quantile(known, [0, 0.1, 0.5, 0.9, 1])
+    options = [Warp(centre, width) for centre in centres for width in (0.01, 0.1, 0.3, 1)]
+
+    def fit(warp: Warp) -> float:
+        return warp.fitted(sample).log_slope(sample).mean()
+
+    best = max(options, key=fit)
+    if np.abs(known).max() > EXTREME:
+        return (best.fitted(known),)
+    return (plain, best.fitted(known)) if fit(best) > fit(plain) + WARP_GAIN else (plain,)

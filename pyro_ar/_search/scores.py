@@ -1,0 +1,161 @@
+"""Local scores: the log-evidence for a child given its parents, less a cost for each edge."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from . import tables
+from .regressions import Logistic, Student
+from .ridge import gram
+from .rows import Family, Rows
+
+Parents = frozenset[int]
+
+ROUGH_FEATURES = 7  # of a column of numbers, in the rough score
+ROUGH_COST = 1.5  # nats for each of its slopes
+ROWS_PER_CELL = 50  # a table with more needs no regression beside it
+EDGE = (1.0, 2.0)
+
+
+class Model(Protocol):
+    """A child's conditional, fitted to a family."""
+
+    evidence: float
+
+    def log_prob(self, family: Family) -> np.ndarray:
+        """The log-density (N,) of each row's child."""
+
+    def residuals(self, family: Family) -> np.ndarray:
+        """What the model leaves unexplained (R, N), with zero mean if it is right."""
+
+
+def best_model(family: Family) -> Model:
+    """Fit each kind of conditional that suits the family, and keep the most evident."""
+    models: list[Model] = []
+    if not family.child.column.levels:
+        models += [Student(family, warp) for warp in family.child.column.warps]
+    elif not tables.suits(family):
+        models.append(Logistic(family))
+    else:
+        models.append(tables.Table(family))
+        if len(family.parents) > 1 and tables.cells(family) * ROWS_PER_CELL > family.weights.sum():
+            models.append(Logistic(family))
+    return max(models, key=lambda model: model.evidence)
+
+
+class Score(ABC):
+    """A graph's score is the sum of its families' scores, each of which is computed once."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        # The more pairs there are, the more of them look linked by chance.
+        self.edge_cost = EDGE[0] + EDGE[1] * math.log(len(rows.cells))
+        self._cache: dict[tuple[int, Parents], float] = {}
+
+    def __call__(self, child: int, parents: Parents) -> float:
+        if (child, parents) not in self._cache:
+            scored = self.rows.weights[child].any()
+            evidence = self.evidence(child, sorted(parents)) if scored else 0.0
+            self._cache[child, parents] = evidence - self.edge_cost * len(parents)
+        return self._cache[child, parents]
+
+    @abstractmethod
+    def evidence(self, child: int, parents: Sequence[int]) -> float:
+        """The log-evidence, up to a constant for each child."""
+
+    @abstractmethod
+    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
+        """For each of ``others``, a number that is higher the more it adds as a parent."""
+
+
+class RoughScore(Score):
+    """Tables among labels, and otherwise least squares on splines, from one Gram matrix.
+
+    It takes microseconds, but sees no interactions of numbers and takes all noise as Gaussian.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows)
+        self.inputs: list[np.ndarray] = []
+        self.targets: list[list[tuple[np.ndarray, float]]] = []
+        stack = [np.ones(rows.weights.shape[1])]
+
+        def place(features: np.ndarray) -> np.ndarray:
+            stack.extend(features)
+            return np.arange(len(stack) - len(features), len(stack))
+
+        for cells, weights in zip(rows.cells, rows.weights, strict=True):
+            column, values = cells.column, cells.values
+            self.inputs.append(place(cells.features[: None if column.tabular else ROUGH_FEATURES]))
+            if column.tabular:
+                targets = [(self.inputs[-1], 0.0)]
+            elif column.levels:
+                targets = [(place(cells.codes == np.arange(1, column.levels)[:, None]), 0.0)]
+            else:
+                targets = [
+                    (place(warp(values)[None]), weights @ warp.log_slope(values))
+                    for warp in column.warps
+                ]
+            self.targets.append(targets)
+        self.features = np.stack(stack)
+        # A child's own Gram matrix differs from the shared one only in its experiments' rows.
+        shared = rows.weights.max(0)
+        self.gram = gram(self.features, shared)
+        self.surplus = [(shared - own)[shared > own] for own in rows.weights]
+        self.surplus_rows = [np.flatnonzero(shared > own) for own in rows.weights]
+
+    def evidence(self, child: int, parents: Sequence[int]) -> float:
+        if not self.rows.cells[child].column.levels:
+            return self._least_squares(child, parents)
+        labels = [p for p in parents if self.rows.cells[p].column.tabular]
+        while not tables.suits(self.rows.family(child, labels)):
+            labels.pop()
+        if len(labels) == len(parents):
+            return tables.Table(self.rows.family(child, labels)).evidence
+        table = self(child, frozenset(labels)) + self.edge_cost * len(labels)
+        return table + self._least_squares(child, parents) - self._least_squares(child, labels)
+
+    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
+        return [self(child, parents | {other}) for other in others]
+
+    def _least_squares(self, child: int, parents: Sequence[int]) -> float:
+        inputs = np.concatenate([[0], *(self.inputs[parent] for parent in parents)])
+        best = -math.inf
+        for target, log_slope in self.targets[child]:
+            index = np.concatenate([inputs, target])
+            products = self.gram[index[:, None], index]
+            if len(self.surplus[child]):
+                features = self.features[index[:, None], self.surplus_rows[child]]
+                products -= gram(features, self.surplus[child])
+            count = products[0, 0]
+            products.flat[:: len(index) + 1] += 1e-6 * self.gram[0, 0]
+            # The last pivots are the root sums of squares of the targets' residuals.
+            pivots = np.linalg.cholesky(products).diagonal()[len(inputs) :]
+            # As in the corrected AIC, slopes cost more as they use up the rows.
+            crowding = count / max(count - len(index), 0.1)
+            cost = ROUGH_COST * len(inputs) * len(target) * crowding
+            best = max(best, log_slope - count * np.log(pivots).sum() - cost)
+        return best
+
+
+class CarefulScore(Score):
+    """The evidence of ``best_model``, which takes milliseconds."""
+
+    def evidence(self, child: int, parents: Sequence[int]) -> float:
+        return best_model(self.rows.family(child, parents)).evidence
+
+    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
+        """How far chance is from explaining the residuals' correlation with each other column."""
+        family = self.rows.family(child, sorted(parents))
+        residuals = best_model(family).residuals(family) * np.sqrt(family.weights)
+        residuals /= np.linalg.norm(residuals, axis=1, keepdims=True) + 1e-9
+        residuals *= np.sqrt(family.weights)
+        promises = []
+        for other in others:
+            cells = self.rows.cells[other]
+            squares = (cells.features[: None if cells.column.tabular else 4] @ residuals.T) ** 2
+            promises.append((squares.sum() - squares.size) / math.sqrt(squares.size))
+        return promises

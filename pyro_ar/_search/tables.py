@@ -1,0 +1,69 @@
+"""Labels given labels: a table whose rows have a Dirichlet prior of unknown strength."""
+
+import math
+
+import numpy as np
+import torch
+
+from .rows import Family
+
+MAX_CELLS = 2**16
+STRENGTHS = np.array([0.1, 0.5, 2.0, 8.0, 32.0, 128.0])  # a table row's prior, in rows of data
+MIX = 0.5
+
+
+class Table:
+    """The counts of a family.
+
+    A weak prior suits a child that its parents all but fix, and a strong one suits faint effects.
+    ``evidence`` averages the marginal likelihood over the strengths, so the data choose.
+    """
+
+    def __init__(self, family: Family) -> None:
+        levels = family.child.column.levels
+        counts = np.bincount(_cell(family), family.weights, cells(family))
+        self.counts = counts.reshape(-1, levels)
+        marginal = self.counts.sum(0) + 1
+        priors = STRENGTHS[:, None] * (MIX / levels + (1 - MIX) * marginal / marginal.sum())
+
+        totals = self.counts.sum(1)
+        seen = counts.nonzero()[0]
+        evidences = _log_rising(priors[:, seen % levels], counts[seen])
+        evidences -= _log_rising(STRENGTHS[:, None], totals[totals > 0])
+        self.prior = priors[evidences.argmax()]
+        self.evidence = float(np.logaddexp.reduce(evidences))
+
+    def log_prob(self, family: Family) -> np.ndarray:
+        smoothed = self.counts + self.prior
+        return np.log((smoothed / smoothed.sum(1, keepdims=True)).ravel()[_cell(family)])
+
+    def residuals(self, family: Family) -> np.ndarray:
+        smoothed = self.counts + self.prior
+        row, code = np.divmod(_cell(family), len(self.prior))
+        expected = (smoothed / smoothed.sum(1, keepdims=True))[row].T
+        return (code == np.arange(len(self.prior))[:, None]) - expected
+
+
+def suits(family: Family) -> bool:
+    """Whether the family has a table of a bearable size."""
+    return all(p.column.tabular for p in family.parents) and 0 < cells(family) <= MAX_CELLS
+
+
+def cells(family: Family) -> int:
+    return math.prod(member.column.levels for member in (*family.parents, family.child))
+
+
+def _cell(family: Family) -> np.ndarray:
+    """Each row's place (N,) in the flattened table."""
+    index = family.child.codes
+    stride = family.child.column.levels
+    for parent in family.parents:
+        index = index + stride * parent.codes
+        stride *= parent.column.levels
+    return index
+
+
+def _log_rising(priors: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Σ log Γ(prior + count) - log Γ(prior), over the last dimension."""
+    after = torch.from_numpy(priors + counts).lgamma().numpy()
+    return (after - torch.from_numpy(priors).lgamma().numpy()).sum(-1)
