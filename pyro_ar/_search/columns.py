@@ -53,7 +53,7 @@ class Column(ABC):
         tabular: Whether the codes say all there is, so that it can index a table as a parent.
         groups: The group (F,) of each feature. A regression shrinks each group as one.
         variances: The prior variance (F,) of each feature's slope, relative to its group.
-        main: How many of the first features also act on the spread and with other parents.
+        main: How many of the first features also act together with other parents.
     """
 
     values: np.ndarray
@@ -63,6 +63,10 @@ class Column(ABC):
     groups: np.ndarray
     variances: np.ndarray
     main: int
+
+    @property
+    def holes(self) -> np.ndarray:
+        return np.isnan(self.values)
 
     @abstractmethod
     def features(self, values: np.ndarray) -> np.ndarray:

@@ -2,20 +2,22 @@
 
 import numpy as np
 
-from .orders import Graph
+from .columns import Column
+from .orders import Graph, Rules
 from .rows import Cells, Family, Rows
-from .scores import best_model
+from .scores import Parents, Score, best_model
 
+FEW_ROWS = 100  # too few to confirm an edge by
 GRID = 8  # values that a number chooses from in one step
-SPACINGS = (0.5, 0.12, 0.3, 0.03)  # of that grid in each sweep, in standard deviations
+SPACINGS = (0.5, 0.12, 0.3, 0.03, 0.2, 0.01)  # of that grid in each sweep, in standard deviations
 
 
-def first_guess(cells: Cells, rng: np.random.Generator) -> Cells:
+def first_guess(column: Column, rng: np.random.Generator) -> Cells:
     """Fill each hole with the value of a random row."""
-    holes = np.isnan(cells.values)
-    values = cells.values.copy()
+    holes = column.holes
+    values = column.values.copy()
     values[holes] = rng.choice(values[~holes], holes.sum())
-    return Cells(cells.column, values)
+    return Cells(column, values)
 
 
 def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
@@ -29,7 +31,7 @@ def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
     cells = list(rows.cells)
     for spacing in SPACINGS:
         for node, own in enumerate(rows.cells):
-            holes = np.flatnonzero(np.isnan(own.column.values))
+            holes = np.flatnonzero(own.column.holes)
             if not len(holes):
                 continue
             options, log_weights, log_marginal = _options(cells[node], holes, spacing, rng)
@@ -50,13 +52,43 @@ def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
     return Rows(cells, rows.weights)
 
 
+def confirm(score: Score, graph: Graph, rules: Rules) -> Graph:
+    """Drop each edge that only the guesses support.
+
+    Guesses drawn from a graph agree with it, so a chance edge can feed itself. And a poor guess
+    for one parent leaves room for another that the true value would not.
+    """
+    rows = score.rows
+    known = np.stack([~cells.column.holes for cells in rows.cells])
+    confirmed = []
+    for child, parents in enumerate(graph):
+        for parent in sorted(parents - rules.required[child]):
+            if known[[child, *parents]].all():
+                break
+            ends = known[child] & known[parent] & (rows.weights[child] > 0)
+            whole = ends & known[list(parents)].all(0)
+            tested = whole if whole.sum() >= max(FEW_ROWS, ends.sum() / 5) else ends
+            gain = _gain(rows, child, parents, parent, tested) if tested.any() else 0.0
+            if gain * ends.sum() <= score.cost(child, [parent]) * tested.sum():
+                parents -= {parent}
+        confirmed.append(parents)
+    return confirmed
+
+
+def _gain(rows: Rows, child: int, parents: Parents, parent: int, tested: np.ndarray) -> float:
+    """What one of the parents adds to the log-evidence in the tested rows."""
+    with_it = best_model(rows.family(child, sorted(parents))[tested])
+    without = best_model(rows.family(child, sorted(parents - {parent}))[tested])
+    return with_it.evidence - without.evidence
+
+
 def _options(
     cells: Cells, holes: np.ndarray, spacing: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Values (M, H) for the holes to choose from, the current ones among them."""
     column, current = cells.column, cells.values[holes]
     if column.levels:  # a value from each level
-        known = column.values[~np.isnan(column.values)]
+        known = column.values[~column.holes]
         codes = column.codes(known)
         options = np.stack(
             [rng.choice(known[codes == level], len(holes)) for level in range(column.levels)]

@@ -70,7 +70,8 @@ def learn_edges(
     rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
     used = (counts > 0).any(1) & ~np.isnan(x).all(1)
-    x, counts = x[used], counts[used]
+    if used.any():
+        x, counts = x[used], counts[used]
     # From here on, nothing knows the order in which the columns came.
     nodes = [names[index] for index in rng.permutation(np.argsort(np.array(names, object)))]
     places = [names.index(name) for name in nodes]

@@ -7,9 +7,11 @@ al. 1999), which grow wherever the current graph leaves something unexplained.
 """
 
 import graphlib
+import heapq
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,6 +29,14 @@ class Rules:
     max_parents: int
 
 
+@dataclass
+class Steps:
+    """The nodes tried so far as a change to some parents, and the better parents, best first."""
+
+    tried: set[int] = field(default_factory=set)
+    gainful: list[Parents] = field(default_factory=list)
+
+
 class Search:
     """Improves ``graph`` under a score. A node's first candidates are its neighbours there."""
 
@@ -41,6 +51,8 @@ class Search:
             for parent in parents:
                 self._link(parent, child)
         self._choices: dict[tuple[int, Parents], tuple[float, Parents]] = {}
+        self._steps: dict[tuple[int, Parents], Steps] = defaultdict(Steps)
+        self.total = -math.inf
         self._settle(self._order_of(graph))
 
     def widen(self, count: int) -> None:
@@ -50,9 +62,8 @@ class Search:
             barred = below[child] | self.candidates[child] | self.rules.forbidden[child]
             others = [node for node in self.nodes if node not in barred]
             if others and self.score.rows.weights[child].any():
-                promise = self.score.promise(child, self.graph[child], others)
-                for index in np.argsort(promise)[::-1][:count]:
-                    self._link(others[index], child)
+                for parent in self.score.suggest(child, self.graph[child], others)[:count]:
+                    self._link(parent, child)
 
     def anneal(self, temperatures: Sequence[float], patience: float = math.inf) -> None:
         """Move every node once at each temperature, and keep the best graph met on the way.
@@ -60,13 +71,15 @@ class Search:
         A node slides past its candidates until the score has fallen by ``patience``.
         """
         best = self._order_of(self.graph)
-        best_total = self._settle(best)
+        self._settle(best)
+        best_total = self.total
         for temperature in temperatures:
             for node in self.rng.permutation(len(self.nodes)).tolist():
                 self._move(node, temperature, patience)
             order = sorted(self.nodes, key=self.places.__getitem__)
-            if (total := self._settle(order)) > best_total:
-                best, best_total = order, total
+            self._settle(order)
+            if self.total > best_total:
+                best, best_total = order, self.total
         self._settle(best)
 
     def _move(self, node: int, temperature: float, patience: float) -> None:
@@ -96,27 +109,36 @@ class Search:
         """The score and parents that greedy steps reach among the ``earlier`` candidates."""
         if (child, earlier) not in self._choices:
             required = self.rules.required[child]
-            free = earlier - required - self.rules.forbidden[child]
-            parents = required | (self.graph[child] & free)
-            while True:
-                steps = [parents - {parent} for parent in sorted(parents & free)]
-                if len(parents) < self.rules.max_parents:
-                    steps += [parents | {other} for other in sorted(free - parents)]
-                else:
-                    steps += [step | {other} for step in steps for other in sorted(free - parents)]
-                best = max([parents, *steps], key=lambda own: self.score(child, own))
-                if best == parents:
-                    break
-                parents = best
+            allowed = required | (earlier - self.rules.forbidden[child])
+            parents = required | (self.graph[child] & allowed)
+            while (better := self._step(child, parents, allowed)) is not None:
+                parents = better
             self._choices[child, earlier] = self.score(child, parents), parents
         return self._choices[child, earlier]
 
-    def _settle(self, order: Sequence[int]) -> float:
-        """Take up an order and its graph, and return the score."""
+    def _step(self, child: int, parents: Parents, allowed: Parents) -> Parents | None:
+        """The best gain from one parent fewer, one more or, at the limit, one exchanged."""
+        steps = self._steps[child, parents]
+        if untried := allowed - steps.tried:
+            steps.tried |= untried
+            optional = parents - self.rules.required[child]
+            trials = [parents - {parent} for parent in untried & optional]
+            bases = [parents]
+            if len(parents) == self.rules.max_parents:
+                fewer = [parents - {parent} for parent in optional]
+                bases = heapq.nlargest(1, fewer, key=lambda own: self.score(child, own))
+            trials += [base | {other} for base in bases for other in untried - parents]
+            level = self.score(child, parents)
+            steps.gainful += [own for own in trials if self.score(child, own) > level]
+            steps.gainful.sort(key=lambda own: -self.score(child, own))
+        return next((own for own in steps.gainful if own <= allowed), None)
+
+    def _settle(self, order: Sequence[int]) -> None:
+        """Take up an order, its graph and that graph's score."""
         self.places = np.argsort(order).tolist()
         choices = [self._choose(node, self._before(node)) for node in self.nodes]
         self.graph = [parents for _, parents in choices]
-        return sum(score for score, _ in choices)
+        self.total = sum(score for score, _ in choices)
 
     def _before(self, node: int) -> Parents:
         place = self.places[node]

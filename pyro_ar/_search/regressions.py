@@ -1,16 +1,19 @@
 """A child given any parents: logistic regressions for labels, and Student's t for numbers."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from .columns import Warp
-from .ridge import Block, Ridge, effects, gram, main_effects
+from .ridge import MAX_SCALE, Block, Line, Ridge, effects, stiff_effects
 from .rows import Family
+from .tables import Table
 
 MAX_STEPS = 15
 TOLERANCE = 0.3  # nats
-FREEDOMS = (2.0, 4.0, 8.0, 20.0, 100.0)  # the degrees of freedom on offer
+LOG_SPREADS = (-12.0, 5.0)  # the bounds on the logarithm of a spread
+FREEDOMS = (2.0, 5.0, 15.0, 100.0)  # the degrees of freedom on offer
 
 
 class Logistic:
@@ -19,24 +22,30 @@ class Logistic:
     def __init__(self, family: Family) -> None:
         block = effects(family.parents, len(family.weights))
         codes = family.child.codes
-        self.slopes = np.zeros((family.child.column.levels - 1, len(block.groups)))
-        self.evidence = 0.0
-        for level in range(len(self.slopes)):
-            rows = (codes >= level) & (family.weights > 0)
-            own = Block(block.features.compress(rows, 1), block.groups, block.variances)
-            self.slopes[level], evidence = _binary(own, codes[rows] == level, family.weights[rows])
-            self.evidence += evidence
+        self.lines: list[Line] = []
+        # Only the gain over a constant is this model's own, so that it compares with a table.
+        self.evidence = Table(replace(family, parents=())).evidence
+        for level in range(family.child.column.levels - 1):
+            rows = codes >= level
+            own = block if rows.all() else replace(block, features=block.features.compress(rows, 1))
+            line, gain = _binary(own, codes[rows] == level, family.weights[rows])
+            self.lines.append(line)
+            self.evidence += gain
 
     def log_prob(self, family: Family) -> np.ndarray:
-        logits = self.slopes @ effects(family.parents, len(family.weights)).features
-        levels = np.arange(len(logits))[:, None]
-        terms = (family.child.codes == levels) * logits - _softplus(logits)
-        return terms.sum(0, where=family.child.codes >= levels)
+        logits, this, reached = self._choices(family)
+        return (this * logits - _softplus(logits)).sum(0, where=reached)
 
     def residuals(self, family: Family) -> np.ndarray:
-        logits = self.slopes @ effects(family.parents, len(family.weights)).features
-        levels = np.arange(len(logits))[:, None]
-        return ((family.child.codes == levels) - _sigmoid(logits)) * (family.child.codes >= levels)
+        logits, this, reached = self._choices(family)
+        return (this - _sigmoid(logits)) * reached
+
+    def _choices(self, family: Family) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each level's logit (K - 1, N), whether the child has it, and whether it gets that far."""
+        block = effects(family.parents, len(family.weights))
+        levels = np.arange(len(self.lines))[:, None]
+        codes = family.child.codes
+        return np.stack([line(block) for line in self.lines]), codes == levels, codes >= levels
 
 
 class Student:
@@ -49,88 +58,84 @@ class Student:
         self.warp = warp
         weights = family.weights
         y = warp(family.child.values)
-        log_slopes = warp.log_slope(family.child.values)
-        wide = effects(family.parents, len(y))
-        narrow = main_effects(family.parents, len(y))
-        narrow_gram = gram(narrow.features, weights)
-        self.centre = Ridge(wide)
-        self.spread = Ridge(narrow)
-        self.freedom = FREEDOMS[-1]
-        self.evidence = -math.inf
+        log_slope = weights @ warp.log_slope(family.child.values)
+        centre = Ridge(effects(family.parents, len(y)), np.zeros(len(y)))
+        centre.step(weights * y, weights)
+        typical = weights @ np.abs(y - centre.fitted) / weights.sum()
+        start = np.full(len(y), math.log(1.25 * typical + 1e-9))
+        spread = Ridge(stiff_effects(family.parents, len(y)), start)
 
-        trust = weights  # each row's precision
-        for step in range(MAX_STEPS):
-            self.centre.solve(gram(wide.features, trust), wide.features @ (trust * y))
-            errors = y - self.centre.slopes @ wide.features
-            if not step:
-                typical = weights @ np.abs(errors) / weights.sum()
-                self.spread.slopes[0] = math.log(1.25 * typical + 1e-9)
-            log_spread = self._log_spread(narrow)
-            squares = (errors * np.exp(-log_spread)) ** 2
+        self.evidence = -math.inf
+        for _ in range(MAX_STEPS):
+            squares = _noise(y, centre.fitted, spread.fitted) ** 2
             self.freedom = max(FREEDOMS, key=lambda own: weights @ _log_t(squares, own))
 
-            # One step of Fisher scoring. Far from the optimum it overshoots, so it is held back.
+            # Fisher scoring overshoots where outliers crowd, so their rows get more curvature.
+            pull = self._reliance(squares) * squares
             information = 2 * self.freedom / (self.freedom + 3)
-            target = log_spread + (self._reliance(squares) * squares - 1) / information
-            start = self.spread.slopes
-            self.spread.solve(
-                information * narrow_gram, information * narrow.features @ (weights * target)
-            )
-            stride = np.abs((self.spread.slopes - start) @ narrow.features).max()
-            self.spread.slopes = start + (self.spread.slopes - start) / max(stride, 1)
+            spread.step(weights * (pull - 1), weights * np.maximum(information, pull - 3))
 
-            log_spread = self._log_spread(narrow)
-            squares = (errors * np.exp(-log_spread)) ** 2
-            trust = weights * self._reliance(squares) * np.exp(-2 * log_spread)
+            log_spread = spread.fitted.clip(*LOG_SPREADS)
+            noise = _noise(y, centre.fitted, log_spread)
+            precision = weights * self._reliance(noise**2) * np.exp(-2 * log_spread)
+            centre.step(precision * (y - centre.fitted), precision)
+
+            noise = _noise(y, centre.fitted, log_spread)
             previous = self.evidence
-            self.evidence = weights @ (_log_t(squares, self.freedom) - log_spread + log_slopes)
-            self.evidence -= self.centre.occam + self.spread.occam
+            self.evidence = weights @ (_log_t(noise**2, self.freedom) - log_spread) + log_slope
+            self.evidence -= centre.occam + spread.occam
             if abs(self.evidence - previous) < TOLERANCE:
                 break
+        self.centre = centre.line
+        self.spread = spread.line
 
     def log_prob(self, family: Family) -> np.ndarray:
-        noise, log_spread = self._noise(family)
+        noise, log_spread = self._standardize(family)
         log_slopes = self.warp.log_slope(family.child.values)
         return _log_t(noise**2, self.freedom) - log_spread + log_slopes
 
     def residuals(self, family: Family) -> np.ndarray:
-        noise, _ = self._noise(family)
+        noise, _ = self._standardize(family)
         pull = self._reliance(noise**2) * noise
         return np.stack([pull, pull * noise - 1])
 
-    def _noise(self, family: Family) -> tuple[np.ndarray, np.ndarray]:
-        values = family.child.values
-        centre = self.centre.slopes @ effects(family.parents, len(values)).features
-        narrow = main_effects(family.parents, len(values))
-        log_spread = self._log_spread(narrow)
-        return (self.warp(values) - centre) * np.exp(-log_spread), log_spread
-
-    def _log_spread(self, narrow: Block) -> np.ndarray:
-        return (self.spread.slopes @ narrow.features).clip(-12, 5)
+    def _standardize(self, family: Family) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's noise (N,) and the logarithm of its spread."""
+        y = self.warp(family.child.values)
+        centre = self.centre(effects(family.parents, len(y)))
+        log_spread = self.spread(stiff_effects(family.parents, len(y))).clip(*LOG_SPREADS)
+        return _noise(y, centre, log_spread), log_spread
 
     def _reliance(self, squares: np.ndarray) -> np.ndarray:
         """The weight that Student's t gives a row, from its squared noise."""
         return (self.freedom + 1) / (self.freedom + squares)
 
 
-def _binary(block: Block, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """The slopes and log-evidence of a logistic regression, by Newton's method."""
-    ridge = Ridge(block)
-    logits = np.where(y, 1.0, -1.0)
-    best, evidence = (ridge.slopes, -math.inf), -math.inf
+def _binary(block: Block, y: np.ndarray, weights: np.ndarray) -> tuple[Line, float]:
+    """A logistic regression by Newton's method, and its log-evidence over that of a constant."""
+    ridge = Ridge(block, np.where(y, 1.0, -1.0))
+    line, evidence = ridge.line, -math.inf
     for _ in range(MAX_STEPS):
-        p = _sigmoid(logits)
-        variance = p * (1 - p)
-        pull = block.features @ (weights * (variance * logits + y - p))
-        ridge.solve(gram(block.features, weights * variance), pull)
-        logits = ridge.slopes @ block.features
-        previous = evidence
-        evidence = weights @ (y * logits - _softplus(logits)) - ridge.occam
-        if evidence > best[1]:
-            best = ridge.slopes, evidence
-        if evidence < previous + TOLERANCE:
+        p = _sigmoid(ridge.fitted)
+        ridge.step(weights * (y - p), weights * p * (1 - p))
+        reached = weights @ (y * ridge.fitted - _softplus(ridge.fitted)) - ridge.occam
+        gain = reached - evidence
+        if gain > 0:
+            line, evidence = ridge.line, reached
+        if gain < TOLERANCE:
             break
-    return best
+    return line, evidence - _constant(weights @ y, weights @ ~y)
+
+
+def _constant(ones: float, zeros: float) -> float:
+    """The log-evidence of a logistic regression that has only its intercept."""
+    p = (ones + 0.01) / (ones + zeros + 0.02)
+    occam = math.log1p(MAX_SCALE * (ones + zeros) * p * (1 - p)) / 2
+    return ones * math.log(p) + zeros * math.log1p(-p) - occam
+
+
+def _noise(y: np.ndarray, centre: np.ndarray, log_spread: np.ndarray) -> np.ndarray:
+    return (y - centre) * np.exp(-log_spread.clip(*LOG_SPREADS))
 
 
 def _log_t(squares: np.ndarray, freedom: float) -> np.ndarray:

@@ -13,7 +13,9 @@ import numpy as np
 from .rows import Cells
 
 MIN_SCALE, MAX_SCALE = 1e-12, 1e3  # of a group's prior variance
-GROUP_COST = 1.0  # nats for each group in use, since its scale is chosen from the data
+SPREAD_FEATURES = 5  # of a column of numbers, in its effect on a spread
+IDLE = 0.02  # a feature whose slope the data set less than this is dropped, to save time
+GROUP_COST = 2.0  # nats for each group in use, since its scale is chosen from the data
 
 
 @dataclass(frozen=True)
@@ -25,47 +27,83 @@ class Block:
     variances: np.ndarray
 
 
+@dataclass(frozen=True)
+class Line:
+    """The slopes of some of a block's features."""
+
+    index: np.ndarray
+    slopes: np.ndarray
+
+    def __call__(self, block: Block) -> np.ndarray:
+        return self.slopes @ block.features[self.index]
+
+
 def effects(parents: Sequence[Cells], rows: int) -> Block:
     """An intercept, a curve for each parent, and products for each pair of parents."""
     blocks = [Block(p.features, p.column.groups, p.column.variances) for p in parents]
-    for one, other in itertools.combinations(map(_main, parents), 2):
-        products = (one.features[:, None] * other.features).reshape(-1, rows)
-        variances = np.outer(one.variances, other.variances).ravel()
+    mains = [(p.features[: p.column.main], p.column.variances[: p.column.main]) for p in parents]
+    for (one, one_variances), (other, other_variances) in itertools.combinations(mains, 2):
+        products = (one[:, None] * other).reshape(-1, rows)
+        variances = np.outer(one_variances, other_variances).ravel()
         blocks.append(Block(products, np.zeros(len(products), int), variances))
     return _join(blocks, rows)
 
 
-def main_effects(parents: Sequence[Cells], rows: int) -> Block:
-    """An intercept and the smoothest features of each parent."""
-    return _join([_main(parent) for parent in parents], rows)
+def stiff_effects(parents: Sequence[Cells], rows: int) -> Block:
+    """An intercept and a stiffer curve for each parent."""
+    return _join([_stiff(parent) for parent in parents], rows)
 
 
 class Ridge:
-    """The slopes (F,) of a block's features. The first is an intercept, and is not shrunk."""
+    """A regression on a block's features. The first is an intercept, and is not shrunk.
 
-    def __init__(self, block: Block) -> None:
-        self.groups = block.groups
-        self.variances = block.variances
-        self.scales = np.ones(block.groups.max() + 1)
-        self.slopes = np.zeros(len(block.groups))
-        self.occam = 0.0  # what the log-evidence loses to the slopes, by Laplace's approximation
+    Attributes:
+        fitted: The prediction (N,) for the block's own rows.
+        occam: What the log-evidence loses to the slopes, by Laplace's approximation.
+    """
 
-    def solve(self, curvature: np.ndarray, pull: np.ndarray) -> None:
-        """Fit the log-likelihood ``pull @ slopes - slopes @ curvature @ slopes / 2``."""
+    def __init__(self, block: Block, fitted: np.ndarray) -> None:
+        self.block = block
+        self.fitted = fitted
+        self.occam = 0.0
+        self._live = np.arange(len(block.groups))  # the features still in the block
+        self.line = Line(self._live, np.zeros(len(block.groups)))
+        self._scales = np.ones(block.groups.max() + 1)
+        self._used = np.ones(len(block.groups))  # from 0 to 1: how far the data set each slope
+        self._steps = 0
+
+    def step(self, gradient: np.ndarray, curvature: np.ndarray) -> None:
+        """One Newton step, from the log-likelihood's derivatives (N,) at ``fitted``."""
+        if self._steps > 1:  # before that, the rows' weights are too rough to judge by
+            self._drop_idle()
+        self._steps += 1
+        features, groups = self.block.features, self.block.groups
+        products = gram(features, curvature)
+        pull = features @ (curvature * self.fitted + gradient)
         for _ in range(3):
-            self.scales[0] = MAX_SCALE
-            deviations = np.sqrt(self.scales[self.groups] * self.variances)
-            # In units of the prior, the posterior precision is the identity plus the curvature.
-            precision = deviations[:, None] * curvature * deviations
+            self._scales[0] = MAX_SCALE
+            deviations = np.sqrt(self._scales[groups] * self.block.variances)
+            # In units of the prior, the posterior precision is the identity plus the products.
+            precision = deviations[:, None] * products * deviations
             precision.flat[:: len(pull) + 1] += 1
             covariance = np.linalg.inv(precision)
             unit_slopes = covariance @ (deviations * pull)
-            used = np.bincount(self.groups, 1 - covariance.diagonal())
-            change = np.bincount(self.groups, unit_slopes**2) / used.clip(min=1e-12)
-            self.scales = (self.scales * change).clip(MIN_SCALE, MAX_SCALE)
-        self.slopes = deviations * unit_slopes
+            self._used = 1 - covariance.diagonal()
+            used = np.bincount(groups, self._used, len(self._scales))
+            change = np.bincount(groups, unit_slopes**2, len(used)) / used.clip(min=1e-12)
+            self._scales = (self._scales * change).clip(MIN_SCALE, MAX_SCALE)
+        self.line = Line(self._live, deviations * unit_slopes)
+        self.fitted = self.line.slopes @ features
         self.occam = (unit_slopes @ unit_slopes + np.linalg.slogdet(precision)[1]) / 2
         self.occam += GROUP_COST * used[1:].clip(max=1).sum()
+
+    def _drop_idle(self) -> None:
+        kept = self._used > IDLE
+        kept[0] = True
+        if not kept.all():
+            block = self.block
+            self.block = Block(block.features[kept], block.groups[kept], block.variances[kept])
+            self._live = self._live[kept]
 
 
 def gram(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -74,9 +112,11 @@ def gram(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return scaled @ scaled.T
 
 
-def _main(parent: Cells) -> Block:
-    main = parent.column.main
-    return Block(parent.features[:main], np.zeros(main, int), parent.column.variances[:main])
+def _stiff(parent: Cells) -> Block:
+    """The first features of numbers, or all those of labels."""
+    column = parent.column
+    first = slice(None if column.tabular else SPREAD_FEATURES)
+    return Block(parent.features[first], column.groups[first], column.variances[first])
 
 
 def _join(blocks: Sequence[Block], rows: int) -> Block:

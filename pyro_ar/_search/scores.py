@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +17,9 @@ Parents = frozenset[int]
 ROUGH_FEATURES = 7  # of a column of numbers, in the rough score
 ROUGH_COST = 1.5  # nats for each of its slopes
 ROWS_PER_CELL = 50  # a table with more needs no regression beside it
-EDGE = (1.0, 2.0)
+MISFIT = 0.08  # nats more for an edge of a number, times the root of the number of rows
+SURPRISE = 3.5  # standard deviations
+EDGE_COST = 1.5  # nats, besides the logarithm of the number of nodes
 
 
 class Model(Protocol):
@@ -42,7 +44,7 @@ def best_model(family: Family) -> Model:
     else:
         models.append(tables.Table(family))
         if len(family.parents) > 1 and tables.cells(family) * ROWS_PER_CELL > family.weights.sum():
-            models.append(Logistic(family))
+            models.append(Logistic(tables.pooled(family)))
     return max(models, key=lambda model: model.evidence)
 
 
@@ -52,23 +54,31 @@ class Score(ABC):
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         # The more pairs there are, the more of them look linked by chance.
-        self.edge_cost = EDGE[0] + EDGE[1] * math.log(len(rows.cells))
+        chance = EDGE_COST + math.log(len(rows.cells))
+        # A regression is never quite right, and with enough rows any neighbour mends it a little.
+        misfit = MISFIT * math.sqrt(rows.weights.max(0).sum())
+        tabular = np.array([cells.column.tabular for cells in rows.cells])
+        self.edge_costs = np.where(tabular & tabular[:, None], chance, chance + misfit).tolist()
         self._cache: dict[tuple[int, Parents], float] = {}
 
     def __call__(self, child: int, parents: Parents) -> float:
         if (child, parents) not in self._cache:
             scored = self.rows.weights[child].any()
             evidence = self.evidence(child, sorted(parents)) if scored else 0.0
-            self._cache[child, parents] = evidence - self.edge_cost * len(parents)
+            self._cache[child, parents] = evidence - self.cost(child, parents)
         return self._cache[child, parents]
+
+    def cost(self, child: int, parents: Iterable[int]) -> float:
+        """The evidence that these edges must bring."""
+        return sum(self.edge_costs[child][parent] for parent in parents)
 
     @abstractmethod
     def evidence(self, child: int, parents: Sequence[int]) -> float:
         """The log-evidence, up to a constant for each child."""
 
     @abstractmethod
-    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
-        """For each of ``others``, a number that is higher the more it adds as a parent."""
+    def suggest(self, child: int, parents: Parents, others: Sequence[int]) -> list[int]:
+        """Those of ``others`` that may be worth adding as a parent, the most promising first."""
 
 
 class RoughScore(Score):
@@ -110,16 +120,16 @@ class RoughScore(Score):
     def evidence(self, child: int, parents: Sequence[int]) -> float:
         if not self.rows.cells[child].column.levels:
             return self._least_squares(child, parents)
+        if tables.suits(family := self.rows.family(child, parents)):
+            return tables.Table(family).evidence
         labels = [p for p in parents if self.rows.cells[p].column.tabular]
         while not tables.suits(self.rows.family(child, labels)):
             labels.pop()
-        if len(labels) == len(parents):
-            return tables.Table(self.rows.family(child, labels)).evidence
-        table = self(child, frozenset(labels)) + self.edge_cost * len(labels)
+        table = self(child, frozenset(labels)) + self.cost(child, labels)
         return table + self._least_squares(child, parents) - self._least_squares(child, labels)
 
-    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
-        return [self(child, parents | {other}) for other in others]
+    def suggest(self, child: int, parents: Parents, others: Sequence[int]) -> list[int]:
+        return sorted(others, key=lambda other: -self(child, parents | {other}))
 
     def _least_squares(self, child: int, parents: Sequence[int]) -> float:
         inputs = np.concatenate([[0], *(self.inputs[parent] for parent in parents)])
@@ -147,15 +157,15 @@ class CarefulScore(Score):
     def evidence(self, child: int, parents: Sequence[int]) -> float:
         return best_model(self.rows.family(child, parents)).evidence
 
-    def promise(self, child: int, parents: Parents, others: Sequence[int]) -> list[float]:
-        """How far chance is from explaining the residuals' correlation with each other column."""
+    def suggest(self, child: int, parents: Parents, others: Sequence[int]) -> list[int]:
+        """The columns that correlate with the child's residuals well beyond chance."""
         family = self.rows.family(child, sorted(parents))
         residuals = best_model(family).residuals(family) * np.sqrt(family.weights)
         residuals /= np.linalg.norm(residuals, axis=1, keepdims=True) + 1e-9
         residuals *= np.sqrt(family.weights)
-        promises = []
+        excess = {}  # of a chi-squared statistic over its mean, in standard deviations
         for other in others:
             cells = self.rows.cells[other]
             squares = (cells.features[: None if cells.column.tabular else 4] @ residuals.T) ** 2
-            promises.append((squares.sum() - squares.size) / math.sqrt(squares.size))
-        return promises
+            excess[other] = (squares.sum() - squares.size) / math.sqrt(2 * squares.size)
+        return sorted((o for o in others if excess[o] > SURPRISE), key=lambda o: -excess[o])

@@ -1,7 +1,8 @@
 """The course of a search: rough, then careful, with the holes redrawn in between."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -9,16 +10,28 @@ from tqdm.auto import tqdm
 from . import holes
 from .columns import Column
 from .orders import Graph, Rules, Search
-from .rows import Cells, Rows
+from .rows import Rows
 from .scores import CarefulScore, RoughScore
 
-ROUGH_ROUNDS = 4
-HOLE_ROUNDS = 3
-CAREFUL_ROUNDS = 2
-HOT = np.geomspace(30, 0.5, 20).tolist()  # temperatures, in nats
-COOL = [2.0, 0.0, 0.0]
-PATIENCE = 30.0  # nats
-WIDEN = (2, 1)
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Some rounds of search under one score. Temperatures and patience are in nats."""
+
+    score: type[RoughScore | CarefulScore]
+    rounds: int
+    new_candidates: int  # for each node in each round
+    temperatures: Sequence[float]
+    patience: float = math.inf
+
+
+OPENING = Stage(RoughScore, 3, 2, np.geomspace(30, 1, 4).tolist())
+BRIEF = Stage(RoughScore, 1, 3, np.geomspace(30, 1, 8).tolist())
+ROUGH = Stage(RoughScore, 5, 2, np.geomspace(30, 1, 16).tolist())
+CAREFUL = Stage(CarefulScore, 4, 1, [2.0, 0.0, 0.0], patience=30.0)
+
+WITHOUT_HOLES = (OPENING, ROUGH, CAREFUL)
+WITH_HOLES = (OPENING, BRIEF, BRIEF, BRIEF, ROUGH, CAREFUL, CAREFUL)
 
 
 def search_graph(
@@ -28,43 +41,37 @@ def search_graph(
     rng: np.random.Generator,
     progress: bool,
 ) -> Graph:
-    """The best graph found for D columns whose cells have these weights (D, N)."""
-    graph = rules.required
-    known = np.stack([~np.isnan(column.values) for column in columns])
-    if not known.size:
-        return graph
-    rows = Rows([holes.first_guess(Cells(c, c.values), rng) for c in columns], weights)
-    total = ROUGH_ROUNDS + CAREFUL_ROUNDS + (0 if known.all() else HOLE_ROUNDS)
-    rounds = _rounds(rows, _without_idle(columns, known, rules), rng, not known.all())
-    with tqdm(rounds, "learn_edges", total, unit="round", disable=not progress) as bar:
-        for graph in bar:
-            bar.set_postfix(edges=sum(map(len, graph)), refresh=False)
-    return graph
+    """The best graph found for D columns whose cells have these weights (D, N).
+
+    Holes make this a stochastic form of structural EM (Friedman 1998): each stage searches on
+    rows completed by the graph of the stage before.
+    """
+    known = np.stack([~column.holes for column in columns])
+    rules = _without_idle(columns, known, rules)
+    rows = Rows([holes.first_guess(column, rng) for column in columns], weights)
+    stages = WITHOUT_HOLES if known.all() else WITH_HOLES
+    search = Search(stages[0].score(rows), rules, rules.required, rng)
+    rounds = sum(stage.rounds for stage in stages)
+    with tqdm(total=rounds, desc="learn_edges", unit="round", disable=not progress) as bar:
+        for stage in stages:
+            if stage is not OPENING and not known.all():
+                rows = holes.redraw(rows, search.graph, rng)
+            if rows is not search.score.rows or not isinstance(search.score, stage.score):
+                search = Search(stage.score(rows), rules, search.graph, rng)
+            _climb(search, stage, bar)
+    return holes.confirm(search.score, search.graph, rules)
 
 
-def _rounds(rows: Rows, rules: Rules, rng: np.random.Generator, holey: bool) -> Iterator[Graph]:
-    """The graph after each round."""
-    search = Search(RoughScore(rows), rules, rules.required, rng)
-    for _ in range(ROUGH_ROUNDS):
-        search.widen(WIDEN[0])
-        search.anneal(HOT)
-        yield search.graph
-    for _ in range(HOLE_ROUNDS if holey else 0):
-        for _ in range(2):
-            rows = holes.redraw(rows, search.graph, rng)
-        search = Search(RoughScore(rows), rules, search.graph, rng)
-        for _ in range(2):
-            search.widen(WIDEN[0])
-            search.anneal(HOT)
-        yield search.graph
-    search = Search(CarefulScore(rows), rules, search.graph, rng)
-    for _ in range(CAREFUL_ROUNDS):
-        if holey:
-            rows = holes.redraw(rows, search.graph, rng)
-            search = Search(CarefulScore(rows), rules, search.graph, rng)
-        search.widen(WIDEN[1])
-        search.anneal(COOL, PATIENCE)
-        yield search.graph
+def _climb(search: Search, stage: Stage, bar: tqdm) -> None:
+    """Run a stage's rounds until one of them gains nothing."""
+    previous = -math.inf
+    for _ in range(stage.rounds):
+        if search.total > previous + 1:
+            previous = search.total
+            search.widen(stage.new_candidates)
+            search.anneal(stage.temperatures, stage.patience)
+        bar.set_postfix(edges=sum(map(len, search.graph)), refresh=False)
+        bar.update()
 
 
 def _without_idle(columns: Sequence[Column], known: np.ndarray, rules: Rules) -> Rules:

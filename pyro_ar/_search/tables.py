@@ -1,5 +1,6 @@
 """Labels given labels: a table whose rows have a Dirichlet prior of unknown strength."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from .rows import Family
 
 MAX_CELLS = 2**16
-STRENGTHS = np.array([0.1, 0.5, 2.0, 8.0, 32.0, 128.0])  # a table row's prior, in rows of data
-MIX = 0.5
+STRENGTHS = np.array([0.1, 0.5, 2.0, 8.0, 32.0, 128.0, 1024.0])[:, None]  # of the prior, in rows
+LOG_GAMMA_STRENGTHS = np.array([math.lgamma(strength) for (strength,) in STRENGTHS])
 
 
 class Table:
@@ -24,12 +25,15 @@ class Table:
         counts = np.bincount(_cell(family), family.weights, cells(family))
         self.counts = counts.reshape(-1, levels)
         marginal = self.counts.sum(0) + 1
-        priors = STRENGTHS[:, None] * (MIX / levels + (1 - MIX) * marginal / marginal.sum())
+        priors = STRENGTHS * (0.5 / levels + 0.5 * marginal / marginal.sum())  # (S, K)
 
         totals = self.counts.sum(1)
         seen = counts.nonzero()[0]
-        evidences = _log_rising(priors[:, seen % levels], counts[seen])
-        evidences -= _log_rising(STRENGTHS[:, None], totals[totals > 0])
+        totals = totals[totals > 0]
+        codes = seen % levels
+        evidences = _log_gamma(priors.take(codes, 1) + counts[seen]).sum(1)
+        evidences -= _log_gamma(priors) @ np.bincount(codes, minlength=levels)
+        evidences -= _log_gamma(STRENGTHS + totals).sum(1) - len(totals) * LOG_GAMMA_STRENGTHS
         self.prior = priors[evidences.argmax()]
         self.evidence = float(np.logaddexp.reduce(evidences))
 
@@ -42,6 +46,12 @@ class Table:
         row, code = np.divmod(_cell(family), len(self.prior))
         expected = (smoothed / smoothed.sum(1, keepdims=True))[row].T
         return (code == np.arange(len(self.prior))[:, None]) - expected
+
+
+def pooled(family: Family) -> Family:
+    """The family with its equal rows merged, and their weights added."""
+    _, first, index = np.unique(_cell(family), return_index=True, return_inverse=True)
+    return dataclasses.replace(family[first], weights=np.bincount(index, family.weights))
 
 
 def suits(family: Family) -> bool:
@@ -63,7 +73,5 @@ def _cell(family: Family) -> np.ndarray:
     return index
 
 
-def _log_rising(priors: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Σ log Γ(prior + count) - log Γ(prior), over the last dimension."""
-    after = torch.from_numpy(priors + counts).lgamma().numpy()
-    return (after - torch.from_numpy(priors).lgamma().numpy()).sum(-1)
+def _log_gamma(x: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(x).lgamma().numpy()
