@@ -48,6 +48,7 @@ class Column(ABC):
 
     Attributes:
         values: The column (N,) without its units, and with NaN for a hole.
+        blur: Noise (N,) that undoes its rounding as a child, lest a density pile up on ties.
         levels: How many codes predict it as a child, or 0 if a density does.
         warps: The scales on which that density may be fitted.
         tabular: Whether the codes say all there is, so that it can index a table as a parent.
@@ -57,6 +58,7 @@ class Column(ABC):
     """
 
     values: np.ndarray
+    blur: np.ndarray
     levels: int
     warps: tuple[Warp, ...] = ()
     tabular: bool
@@ -90,6 +92,7 @@ class Labels(Column):
         rank = np.lexsort((first, -counts)).argsort().clip(max=MAX_LEVELS - 1)
         self.values = np.full(len(raw), np.nan)
         self.values[known] = rank[index]
+        self.blur = np.zeros(len(raw))
         self.shares = np.bincount(rank, counts)[1:, None] / counts.sum()
         self.levels = len(self.shares) + 1
         self.groups = np.zeros(self.levels - 1, int)
@@ -110,19 +113,17 @@ class Numbers(Column):
     tabular = False
     main = 2
 
-    def __init__(self, raw: np.ndarray, rng: np.random.Generator) -> None:
-        distinct, counts = np.unique(raw[~np.isnan(raw)], return_counts=True)
-        low, middle, high = np.quantile(distinct, [0.25, 0.5, 0.75])
+    def __init__(self, raw: np.ndarray, scored: np.ndarray, rng: np.random.Generator) -> None:
+        seen = ~np.isnan(raw)
+        low, middle, high = np.quantile(np.unique(raw[seen]), [0.25, 0.5, 0.75])
         self.values = (raw - middle) / (high - low)
-        distinct = (distinct - middle) / (high - low)
-        self.spike = distinct[counts.argmax()] if counts.max() > SPIKE * counts.sum() else None
-        self.levels = 0
-        if self.spike is None:  # undo any rounding, or a density would pile up on the ties
-            step = max(np.median(np.diff(distinct)), BLUR)
-            self.values += step * rng.uniform(-0.5, 0.5, len(raw))
-        known = self.values[~np.isnan(self.values)]
-        self.warps = _warps(known)
+        known = self.values[seen]
+        step = max(float(np.median(np.diff(np.unique(known)))), BLUR)
+        self.blur = seen * step * rng.uniform(-0.5, 0.5, len(raw))
+        self.warps = _warps(known + self.blur[seen])
+        self.spike = _spike(self.values[seen & scored])
         self._fit_features(known)
+        self.levels = 0
         if self.spike is not None:
             others = known[known != self.spike]
             self.cuts = np.unique(np.quantile(others, [0.25, 0.5, 0.75], method="lower"))
@@ -174,11 +175,19 @@ class Numbers(Column):
         self.groups = np.array([0, 1, *range(2, 2 + len(extra)), *[1] * (len(curves) - 1)])
 
 
-def read(raw: np.ndarray, ordered: bool, rng: np.random.Generator) -> Column:
-    """The reader of a column (N,), which holds numbers if ``ordered``."""
+def read(raw: np.ndarray, scored: np.ndarray, ordered: bool, rng: np.random.Generator) -> Column:
+    """The reader of a column (N,) that is a child in the ``scored`` rows (N,)."""
     if ordered and len(np.unique(raw[~np.isnan(raw)])) > FEW_VALUES:
-        return Numbers(raw, rng)
+        return Numbers(raw, scored, rng)
     return Labels(raw)
+
+
+def _spike(known: np.ndarray) -> float | None:
+    """The most frequent value, if it is too frequent for a density."""
+    distinct, counts = np.unique(known, return_counts=True)
+    if counts.max(initial=0) > max(SPIKE * len(known), 1):
+        return float(distinct[counts.argmax()])
+    return None
 
 
 def _warps(known: np.ndarray) -> tuple[Warp, ...]:

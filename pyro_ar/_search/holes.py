@@ -17,7 +17,7 @@ def first_guess(column: Column, rng: np.random.Generator) -> Cells:
     holes = column.holes
     values = column.values.copy()
     values[holes] = rng.choice(values[~holes], holes.sum())
-    return Cells(column, values)
+    return Cells(column, values, column.blur)
 
 
 def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
@@ -26,7 +26,7 @@ def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
     models = {
         child: best_model(rows.family(child, parents))
         for child, *parents in families
-        if rows.weights[child].any()
+        if rows.weights[child].any() and rows.cells[child].column.levels != 1
     }
     cells = list(rows.cells)
     for spacing in SPACINGS:
@@ -36,7 +36,7 @@ def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
                 continue
             options, log_weights, log_marginal = _options(cells[node], holes, spacing, rng)
             index = np.tile(holes, len(options))
-            trial = Cells(own.column, options.ravel())
+            trial = Cells(own.column, options.ravel(), own.blur[index])
             for child, model in models.items():
                 if node in families[child]:
                     members = [trial if m == node else cells[m][index] for m in families[child]]
@@ -48,7 +48,7 @@ def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
             choice = (log_weights + rng.gumbel(size=options.shape)).argmax(0)
             values = cells[node].values.copy()
             values[holes] = options[choice, np.arange(len(holes))]
-            cells[node] = Cells(own.column, values)
+            cells[node] = Cells(own.column, values, own.blur)
     return Rows(cells, rows.weights)
 
 

@@ -15,6 +15,7 @@ from .orders import Rules
 from .stages import search_graph
 
 MAX_COLUMNS = 300
+MAX_COPIES = 50_000  # rows made from counts
 MAX_FEATURES = 6000  # their Gram matrix then takes 288 MB
 
 Edge = tuple[str, str]
@@ -69,14 +70,12 @@ def learn_edges(
     progress = checks.flag("progress", progress)
     rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
-    used = (counts > 0).any(1) & ~np.isnan(x).all(1)
-    if used.any():
-        x, counts = x[used], counts[used]
+    x, counts = _spread_out(x, counts)
     # From here on, nothing knows the order in which the columns came.
     nodes = [names[index] for index in rng.permutation(np.argsort(np.array(names, object)))]
     places = [names.index(name) for name in nodes]
     readers = [
-        columns.read(x[:, place], variables[name].scaled, rng)
+        columns.read(x[:, place], counts[:, place] > 0, variables[name].scaled, rng)
         for name, place in zip(nodes, places, strict=True)
     ]
     _check_features(readers)
@@ -129,6 +128,17 @@ def _counts(weights: Any, rows: int, names: Sequence[str]) -> np.ndarray:
     counts = counts / counts.max()
     by_row = counts.max(1)
     return counts * by_row.sum() / (by_row @ by_row)
+
+
+def _spread_out(x: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Drop the rows that count for nothing, and repeat those that count for several.
+
+    Each copy then gets its own guesses for its holes, as a row typed out that often would.
+    """
+    by_row = counts.max(1)
+    unit = max(1, by_row.sum() / MAX_COPIES)
+    copies = np.maximum(by_row // unit, by_row > 0).astype(int)
+    return x.repeat(copies, 0), counts.repeat(copies, 0) / copies.repeat(copies)[:, None]
 
 
 def _edges(argument: str, edges: Any, names: Sequence[str]) -> set[Edge]:

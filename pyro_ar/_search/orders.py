@@ -8,6 +8,7 @@ al. 1999), which grow wherever the current graph leaves something unexplained.
 
 import graphlib
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -65,17 +66,25 @@ class Search:
                 for parent in self.score.suggest(child, self.graph[child], others)[:count]:
                     self._link(parent, child)
 
-    def anneal(self, temperatures: Sequence[float], patience: float = math.inf) -> None:
+    def marry(self) -> None:
+        """Make the parents of a node candidates of each other, as turning its edges may need."""
+        for parents in self.graph:
+            for one, other in itertools.combinations(parents, 2):
+                self._link(one, other)
+
+    def anneal(self, temperatures: Sequence[float], patience: float, budget: float) -> None:
         """Move every node once at each temperature, and keep the best graph met on the way.
 
-        A node slides past its candidates until the score has fallen by ``patience``.
+        A node slides past its candidates until the score has fallen by ``patience``. Moves stop
+        once the score has been computed for ``budget`` families.
         """
         best = self._order_of(self.graph)
         self._settle(best)
         best_total = self.total
         for temperature in temperatures:
             for node in self.rng.permutation(len(self.nodes)).tolist():
-                self._move(node, temperature, patience)
+                if self.score.computed < budget:
+                    self._move(node, temperature, patience)
             order = sorted(self.nodes, key=self.places.__getitem__)
             self._settle(order)
             if self.total > best_total:

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from .columns import Warp
-from .ridge import MAX_SCALE, Block, Line, Ridge, effects, stiff_effects
+from .ridge import MAX_SCALE, MAX_STEPS, TOLERANCE, Block, Line, Ridge, effects, stiff_effects
 from .rows import Family
+from .shapes import Shape
 from .tables import Table
 
-MAX_STEPS = 15
-TOLERANCE = 0.3  # nats
 LOG_SPREADS = (-12.0, 5.0)  # the bounds on the logarithm of a spread
 FREEDOMS = (2.0, 5.0, 15.0, 100.0)  # the degrees of freedom on offer
 
@@ -57,8 +56,8 @@ class Student:
     def __init__(self, family: Family, warp: Warp) -> None:
         self.warp = warp
         weights = family.weights
-        y = warp(family.child.values)
-        log_slope = weights @ warp.log_slope(family.child.values)
+        y = warp(family.child.blurred)
+        log_slope = weights @ warp.log_slope(family.child.blurred)
         centre = Ridge(effects(family.parents, len(y)), np.zeros(len(y)))
         centre.step(weights * y, weights)
         typical = weights @ np.abs(y - centre.fitted) / weights.sum()
@@ -86,13 +85,15 @@ class Student:
             self.evidence -= centre.occam + spread.occam
             if abs(self.evidence - previous) < TOLERANCE:
                 break
+        self.shape = Shape(noise, weights, lambda own: _log_t(own**2, self.freedom))
+        self.evidence += self.shape.gain
         self.centre = centre.line
         self.spread = spread.line
 
     def log_prob(self, family: Family) -> np.ndarray:
         noise, log_spread = self._standardize(family)
-        log_slopes = self.warp.log_slope(family.child.values)
-        return _log_t(noise**2, self.freedom) - log_spread + log_slopes
+        log_slopes = self.warp.log_slope(family.child.blurred)
+        return _log_t(noise**2, self.freedom) + self.shape(noise) - log_spread + log_slopes
 
     def residuals(self, family: Family) -> np.ndarray:
         noise, _ = self._standardize(family)
@@ -101,7 +102,7 @@ class Student:
 
     def _standardize(self, family: Family) -> tuple[np.ndarray, np.ndarray]:
         """Each row's noise (N,) and the logarithm of its spread."""
-        y = self.warp(family.child.values)
+        y = self.warp(family.child.blurred)
         centre = self.centre(effects(family.parents, len(y)))
         log_spread = self.spread(stiff_effects(family.parents, len(y))).clip(*LOG_SPREADS)
         return _noise(y, centre, log_spread), log_spread

@@ -12,6 +12,8 @@ import numpy as np
 
 from .rows import Cells
 
+MAX_STEPS = 15
+TOLERANCE = 0.3  # nats; a fit ends when a step gains less
 MIN_SCALE, MAX_SCALE = 1e-12, 1e3  # of a group's prior variance
 SPREAD_FEATURES = 5  # of a column of numbers, in its effect on a spread
 IDLE = 0.02  # a feature whose slope the data set less than this is dropped, to save time
@@ -46,12 +48,12 @@ def effects(parents: Sequence[Cells], rows: int) -> Block:
         products = (one[:, None] * other).reshape(-1, rows)
         variances = np.outer(one_variances, other_variances).ravel()
         blocks.append(Block(products, np.zeros(len(products), int), variances))
-    return _join(blocks, rows)
+    return join(blocks, rows)
 
 
 def stiff_effects(parents: Sequence[Cells], rows: int) -> Block:
     """An intercept and a stiffer curve for each parent."""
-    return _join([_stiff(parent) for parent in parents], rows)
+    return join([_stiff(parent) for parent in parents], rows)
 
 
 class Ridge:
@@ -119,7 +121,8 @@ def _stiff(parent: Cells) -> Block:
     return Block(parent.features[first], column.groups[first], column.variances[first])
 
 
-def _join(blocks: Sequence[Block], rows: int) -> Block:
+def join(blocks: Sequence[Block], rows: int) -> Block:
+    """An intercept, then the blocks, whose groups stay apart."""
     groups = [np.zeros(1, int)]
     for block in blocks:
         if len(block.groups):  # a constant column has no features

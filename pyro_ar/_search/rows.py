@@ -15,6 +15,11 @@ class Cells:
 
     column: Column
     values: np.ndarray
+    blur: np.ndarray
+
+    @property
+    def blurred(self) -> np.ndarray:
+        return self.values + self.blur
 
     @cached_property
     def features(self) -> np.ndarray:
@@ -25,7 +30,7 @@ class Cells:
         return self.column.codes(self.values)
 
     def __getitem__(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.column, self.values[rows])
+        return Cells(self.column, self.values[rows], self.blur[rows])
 
 
 @dataclass(frozen=True)

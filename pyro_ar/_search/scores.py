@@ -68,6 +68,11 @@ class Score(ABC):
             self._cache[child, parents] = evidence - self.cost(child, parents)
         return self._cache[child, parents]
 
+    @property
+    def computed(self) -> int:
+        """How many families have been scored."""
+        return len(self._cache)
+
     def cost(self, child: int, parents: Iterable[int]) -> float:
         """The evidence that these edges must bring."""
         return sum(self.edge_costs[child][parent] for parent in parents)
@@ -98,7 +103,7 @@ class RoughScore(Score):
             return np.arange(len(stack) - len(features), len(stack))
 
         for cells, weights in zip(rows.cells, rows.weights, strict=True):
-            column, values = cells.column, cells.values
+            column = cells.column
             self.inputs.append(place(cells.features[: None if column.tabular else ROUGH_FEATURES]))
             if column.tabular:
                 targets = [(self.inputs[-1], 0.0)]
@@ -106,7 +111,7 @@ class RoughScore(Score):
                 targets = [(place(cells.codes == np.arange(1, column.levels)[:, None]), 0.0)]
             else:
                 targets = [
-                    (place(warp(values)[None]), weights @ warp.log_slope(values))
+                    (place(warp(cells.blurred)[None]), weights @ warp.log_slope(cells.blurred))
                     for warp in column.warps
                 ]
             self.targets.append(targets)

@@ -23,15 +23,16 @@ class Stage:
     new_candidates: int  # for each node in each round
     temperatures: Sequence[float]
     patience: float = math.inf
+    effort: float = math.inf  # the most families to score, times the number of rows
+    marries: bool = False
 
 
 OPENING = Stage(RoughScore, 3, 2, np.geomspace(30, 1, 4).tolist())
 BRIEF = Stage(RoughScore, 1, 3, np.geomspace(30, 1, 8).tolist())
 ROUGH = Stage(RoughScore, 5, 2, np.geomspace(30, 1, 16).tolist())
 CAREFUL = Stage(CarefulScore, 4, 1, [2.0, 0.0, 0.0], patience=30.0)
-
-WITHOUT_HOLES = (OPENING, ROUGH, CAREFUL)
-WITH_HOLES = (OPENING, BRIEF, BRIEF, BRIEF, ROUGH, CAREFUL, CAREFUL)
+THOROUGH = Stage(CarefulScore, 3, 1, [8.0, 2.0, 0.0], effort=6e6, marries=True)
+FEW_ROWS = 2000  # fewer make a score no quicker
 
 
 def search_graph(
@@ -49,7 +50,7 @@ def search_graph(
     known = np.stack([~column.holes for column in columns])
     rules = _without_idle(columns, known, rules)
     rows = Rows([holes.first_guess(column, rng) for column in columns], weights)
-    stages = WITHOUT_HOLES if known.all() else WITH_HOLES
+    stages = _stages(columns)
     search = Search(stages[0].score(rows), rules, rules.required, rng)
     rounds = sum(stage.rounds for stage in stages)
     with tqdm(total=rounds, desc="learn_edges", unit="round", disable=not progress) as bar:
@@ -62,14 +63,29 @@ def search_graph(
     return holes.confirm(search.score, search.graph, rules)
 
 
+def _stages(columns: Sequence[Column]) -> list[Stage]:
+    any_holes = any(column.holes.any() for column in columns)
+    stages = [OPENING, *[BRIEF] * (3 if any_holes else 0), ROUGH, CAREFUL]
+    if not all(column.tabular for column in columns):  # only then can the rough score mislead
+        stages.append(THOROUGH)
+    elif any_holes:
+        stages.append(CAREFUL)
+    return stages
+
+
 def _climb(search: Search, stage: Stage, bar: tqdm) -> None:
     """Run a stage's rounds until one of them gains nothing."""
     previous = -math.inf
+    budget = search.score.computed + stage.effort / max(
+        search.score.rows.weights.shape[1], FEW_ROWS
+    )
     for _ in range(stage.rounds):
         if search.total > previous + 1:
             previous = search.total
             search.widen(stage.new_candidates)
-            search.anneal(stage.temperatures, stage.patience)
+            if stage.marries:
+                search.marry()
+            search.anneal(stage.temperatures, stage.patience, budget)
         bar.set_postfix(edges=sum(map(len, search.graph)), refresh=False)
         bar.update()
 

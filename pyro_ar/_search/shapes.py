@@ -1,0 +1,60 @@
+"""The shape of a regression's noise, where that is skewed, flat or has two peaks.
+
+A model that cannot follow such noise turns edges round and adds others to make up for it.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .ridge import MAX_STEPS, TOLERANCE, Block, Ridge, join
+
+REACH = 2.5  # the grid is even in asinh(noise), so it is finest where the rows are
+STEPS = np.linspace(-REACH, REACH, 61)
+GRID = np.sinh(STEPS)
+BUMPS = np.exp(-0.5 * ((STEPS - np.linspace(-2.1, 2.1, 15)[:, None]) / 0.3) ** 2)
+BLOCK = join([Block(BUMPS, np.zeros(len(BUMPS), int), np.ones(len(BUMPS)))], len(GRID))
+
+
+class Shape:
+    """A smooth factor on a density, from a Poisson regression on the histogram (Lindsey 1974).
+
+    Attributes:
+        gain: What the factor adds to the log-evidence.
+    """
+
+    def __init__(
+        self,
+        noise: np.ndarray,
+        weights: np.ndarray,
+        log_density: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        counts = _histogram(noise, weights)
+        shares = np.exp(log_density(GRID)) * np.cosh(STEPS)
+        shares /= shares.sum()
+        expected = shares * counts.sum()
+        ridge = Ridge(BLOCK, np.log((counts + 1) / (expected + 1)))
+        self.gain = -math.inf
+        for _ in range(MAX_STEPS):
+            rates = expected * np.exp(ridge.fitted.clip(max=30))
+            ridge.step(counts - rates, rates)
+            factor = ridge.fitted - np.logaddexp.reduce(ridge.fitted + np.log(shares))
+            gain = counts @ factor - ridge.occam
+            if gain < self.gain + TOLERANCE:
+                break
+            self.gain, self.log_factor = gain, factor
+
+    def __call__(self, noise: np.ndarray) -> np.ndarray:
+        """The logarithm of the factor."""
+        return np.interp(noise, GRID, self.log_factor)
+
+
+def _histogram(noise: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each row's weight, shared between the two nearest points of the grid."""
+    place = (np.arcsinh(noise) / REACH / 2 + 0.5) * (len(GRID) - 1)
+    inside = (place >= 0) & (place < len(GRID) - 1)
+    place, weights = place[inside], weights[inside]
+    below = place.astype(int)
+    above = weights * (place - below)
+    return np.bincount(below, weights - above, len(GRID)) + np.bincount(below + 1, above, len(GRID))
