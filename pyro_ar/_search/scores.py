@@ -9,7 +9,7 @@ import numpy as np
 
 from . import tables
 from .regressions import Logistic, Student
-from .ridge import gram
+from .ridge import GROUP_COST, gram
 from .rows import Family, Rows
 
 Parents = frozenset[int]
@@ -17,7 +17,7 @@ Parents = frozenset[int]
 ROUGH_FEATURES = 7  # of a column of numbers, in the rough score
 ROUGH_COST = 1.5  # nats for each of its slopes
 ROWS_PER_CELL = 50  # a table with more needs no regression beside it
-MISFIT = 0.08  # nats more for an edge of a number, times the root of the number of rows
+MISFIT = 0.1  # nats more for an edge of a number, times the root of the number of rows
 SURPRISE = 3.5  # standard deviations
 EDGE_COST = 1.5  # nats, besides the logarithm of the number of nodes
 
@@ -56,7 +56,8 @@ class Score(ABC):
         # The more pairs there are, the more of them look linked by chance.
         chance = EDGE_COST + math.log(len(rows.cells))
         # A regression is never quite right, and with enough rows any neighbour mends it a little.
-        misfit = MISFIT * math.sqrt(rows.weights.max(0).sum())
+        # What the edge pays for its first group of features counts towards this.
+        misfit = MISFIT * math.sqrt(rows.weights.max(0).sum()) - GROUP_COST
         tabular = np.array([cells.column.tabular for cells in rows.cells])
         self.edge_costs = np.where(tabular & tabular[:, None], chance, chance + misfit).tolist()
         self._cache: dict[tuple[int, Parents], float] = {}

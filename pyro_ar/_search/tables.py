@@ -37,15 +37,18 @@ class Table:
         self.prior = priors[evidences.argmax()]
         self.evidence = float(np.logaddexp.reduce(evidences))
 
-    def log_prob(self, family: Family) -> np.ndarray:
+    @property
+    def probs(self) -> np.ndarray:
+        """The posterior mean (C, K) for each combination of the parents."""
         smoothed = self.counts + self.prior
-        return np.log((smoothed / smoothed.sum(1, keepdims=True)).ravel()[_cell(family)])
+        return smoothed / smoothed.sum(1, keepdims=True)
+
+    def log_prob(self, family: Family) -> np.ndarray:
+        return np.log(self.probs.take(_cell(family)))
 
     def residuals(self, family: Family) -> np.ndarray:
-        smoothed = self.counts + self.prior
         row, code = np.divmod(_cell(family), len(self.prior))
-        expected = (smoothed / smoothed.sum(1, keepdims=True))[row].T
-        return (code == np.arange(len(self.prior))[:, None]) - expected
+        return (code == np.arange(len(self.prior))[:, None]) - self.probs[row].T
 
 
 def pooled(family: Family) -> Family:
