@@ -5,7 +5,7 @@ import numpy as np
 from .columns import Column
 from .orders import Graph, Rules
 from .rows import Cells, Family, Rows
-from .scores import Parents, Score, best_model
+from .scores import Parents, Score, best_model, careful_evidence
 
 FEW_ROWS = 100  # too few to confirm an edge by
 GRID = 8  # values that a number chooses from in one step
@@ -77,9 +77,9 @@ def confirm(score: Score, graph: Graph, rules: Rules) -> Graph:
 
 def _gain(rows: Rows, child: int, parents: Parents, parent: int, tested: np.ndarray) -> float:
     """What one of the parents adds to the log-evidence in the tested rows."""
-    with_it = best_model(rows.family(child, sorted(parents))[tested])
-    without = best_model(rows.family(child, sorted(parents - {parent}))[tested])
-    return with_it.evidence - without.evidence
+    with_it = careful_evidence(rows.family(child, sorted(parents))[tested])
+    without = careful_evidence(rows.family(child, sorted(parents - {parent}))[tested])
+    return with_it - without
 
 
 def _options(

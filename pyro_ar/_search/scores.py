@@ -16,7 +16,7 @@ Parents = frozenset[int]
 
 ROUGH_FEATURES = 7  # of a column of numbers, in the rough score
 ROUGH_COST = 1.5  # nats for each of its slopes
-ROWS_PER_CELL = 50  # a table with more needs no regression beside it
+ROWS_PER_CELL = 5  # a table with more needs no regression beside it
 MISFIT = 0.1  # nats more for an edge of a number, times the root of the number of rows
 SURPRISE = 3.5  # standard deviations
 EDGE_COST = 1.5  # nats, besides the logarithm of the number of nodes
@@ -46,6 +46,14 @@ def best_model(family: Family) -> Model:
         if len(family.parents) > 1 and tables.cells(family) * ROWS_PER_CELL > family.weights.sum():
             models.append(Logistic(tables.pooled(family)))
     return max(models, key=lambda model: model.evidence)
+
+
+def careful_evidence(family: Family) -> float:
+    """The log-evidence of the best account of the child."""
+    if not tables.suits(family):
+        return best_model(family).evidence
+    family = tables.pooled(family)
+    return max(best_model(family).evidence, tables.faint_evidence(family))
 
 
 class Score(ABC):
@@ -158,10 +166,10 @@ class RoughScore(Score):
 
 
 class CarefulScore(Score):
-    """The evidence of ``best_model``, which takes milliseconds."""
+    """Fits the models themselves, which takes milliseconds."""
 
     def evidence(self, child: int, parents: Sequence[int]) -> float:
-        return best_model(self.rows.family(child, parents)).evidence
+        return careful_evidence(self.rows.family(child, parents))
 
     def suggest(self, child: int, parents: Parents, others: Sequence[int]) -> list[int]:
         """The columns that correlate with the child's residuals well beyond chance."""

@@ -1,7 +1,7 @@
 """Labels given labels: a table whose rows have a Dirichlet prior of unknown strength."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from .rows import Family
 
 MAX_CELLS = 2**16
 STRENGTHS = np.array([0.1, 0.5, 2.0, 8.0, 32.0, 128.0, 1024.0])[:, None]  # of the prior, in rows
-LOG_GAMMA_STRENGTHS = np.array([math.lgamma(strength) for (strength,) in STRENGTHS])
+FAINT_STRENGTHS = np.array([2.0, 8.0, 32.0, 128.0, 512.0])[:, None]
 
 
 class Table:
@@ -21,20 +21,12 @@ class Table:
     """
 
     def __init__(self, family: Family) -> None:
-        levels = family.child.column.levels
-        counts = np.bincount(_cell(family), family.weights, cells(family))
-        self.counts = counts.reshape(-1, levels)
+        self.counts = _counts(family)
         marginal = self.counts.sum(0) + 1
-        priors = STRENGTHS * (0.5 / levels + 0.5 * marginal / marginal.sum())  # (S, K)
-
-        totals = self.counts.sum(1)
-        seen = counts.nonzero()[0]
-        totals = totals[totals > 0]
-        codes = seen % levels
-        evidences = _log_gamma(priors.take(codes, 1) + counts[seen]).sum(1)
-        evidences -= _log_gamma(priors) @ np.bincount(codes, minlength=levels)
-        evidences -= _log_gamma(STRENGTHS + totals).sum(1) - len(totals) * LOG_GAMMA_STRENGTHS
-        self.prior = priors[evidences.argmax()]
+        mean = (1 / len(marginal) + marginal / marginal.sum()) / 2
+        seen = np.flatnonzero(self.counts)
+        evidences = _log_marginals(self.counts, seen, mean.take(seen, mode="wrap"), STRENGTHS)
+        self.prior = STRENGTHS[evidences.argmax()] * mean
         self.evidence = float(np.logaddexp.reduce(evidences))
 
     @property
@@ -51,10 +43,28 @@ class Table:
         return (code == np.arange(len(self.prior))[:, None]) - self.probs[row].T
 
 
+def faint_evidence(family: Family) -> float:
+    """The log-evidence for a table that one of the parents, whichever fits best, only nudges.
+
+    A plain table pays for every row anew when a parent splits it. Here each row's prior is centred
+    on the table without that parent, and the evidence is that table's plus what the split gains.
+    """
+    best = -math.inf
+    for place, parent in enumerate(family.parents):
+        others = [*family.parents[:place], *family.parents[place + 1 :]]
+        coarse = Table(replace(family, parents=others))
+        counts = _counts(replace(family, parents=[*others, parent]))
+        seen = np.flatnonzero(counts)
+        means = coarse.probs.take(seen, mode="wrap")  # the last parent changes slowest
+        split = _log_marginals(counts, seen, means, FAINT_STRENGTHS).max()
+        best = max(best, coarse.evidence + split - counts.take(seen) @ np.log(means))
+    return best
+
+
 def pooled(family: Family) -> Family:
     """The family with its equal rows merged, and their weights added."""
     _, first, index = np.unique(_cell(family), return_index=True, return_inverse=True)
-    return dataclasses.replace(family[first], weights=np.bincount(index, family.weights))
+    return replace(family[first], weights=np.bincount(index, family.weights))
 
 
 def suits(family: Family) -> bool:
@@ -76,5 +86,24 @@ def _cell(family: Family) -> np.ndarray:
     return index
 
 
-def _log_gamma(x: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(x).lgamma().numpy()
+def _counts(family: Family) -> np.ndarray:
+    """The table (C, K) of summed weights."""
+    counts = np.bincount(_cell(family), family.weights, cells(family))
+    return counts.reshape(-1, family.child.column.levels)
+
+
+def _log_marginals(
+    counts: np.ndarray, seen: np.ndarray, means: np.ndarray, strengths: np.ndarray
+) -> np.ndarray:
+    """The Dirichlet-multinomial log-probability (S,) of the counts, for each strength (S, 1).
+
+    ``seen`` lists the cells that are not empty, and ``means`` gives their prior means. Each such
+    cell adds log Γ(prior + count) - log Γ(prior), and each table row takes the same away.
+    """
+    totals = counts.sum(1)
+    totals = totals[totals > 0]
+    priors = strengths * np.concatenate([means, np.ones(len(totals))])
+    posteriors = priors + np.concatenate([counts.take(seen), totals])
+    after, before = torch.from_numpy(np.array([posteriors, priors])).lgamma_().numpy()
+    terms = after - before
+    return terms[:, : len(seen)].sum(1) - terms[:, len(seen) :].sum(1)

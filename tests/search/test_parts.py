@@ -43,6 +43,17 @@ def test_a_tables_evidence_is_that_of_predicting_row_by_row(rng):
     assert tables.Table(family).evidence == pytest.approx(special.logsumexp(evidences))
 
 
+def test_a_faint_parent_shows_although_a_table_would_not_pay_for_it(rng):
+    strong, faint, idle = rng.integers([[8], [4], [4]], size=(3, 3000))
+    chances = np.where(strong < 7, 0.0, np.where(faint < 2, 0.3, 0.7))
+    child = np.where(rng.random(3000) < chances, (strong + 1) % 8, strong)
+    rows = rows_of(rng, child, strong, faint, idle)
+    without = tables.Table(rows.family(0, [1])).evidence
+    assert tables.Table(rows.family(0, [1, 2])).evidence < without
+    assert tables.faint_evidence(rows.family(0, [2, 1])) > without + 10
+    assert tables.faint_evidence(rows.family(0, [1, 3])) < without + 1
+
+
 def test_a_ridge_reaches_the_best_gaussian_evidence(rng):
     features = rng.normal(size=(3, 60))
     y = features.sum(0) + rng.normal(size=60)
