@@ -75,7 +75,7 @@ def learn_edges(
     nodes = [names[index] for index in rng.permutation(np.argsort(np.array(names, object)))]
     places = [names.index(name) for name in nodes]
     readers = [
-        columns.read(x[:, place], counts[:, place] > 0, variables[name].scaled, rng)
+        columns.read(x[:, place], counts[:, place] > 0, variables[name].ordered, rng)
         for name, place in zip(nodes, places, strict=True)
     ]
     _check_features(readers)
@@ -113,15 +113,8 @@ def _counts(weights: Any, rows: int, names: Sequence[str]) -> np.ndarray:
     """How many observations each cell (N, D) stands for."""
     if weights is None:
         return np.ones((rows, len(names)))
-    given = checks.array("weights", weights).detach().cpu().double().numpy()
-    if given.shape not in [(rows,), (rows, len(names))]:
-        raise ValueError(f"weights must have shape ({rows},) or ({rows}, {len(names)})")
+    given = checks.weights(weights, rows, [f"node {name!r}" for name in names]).numpy()
     counts = np.broadcast_to(given.reshape(rows, -1), (rows, len(names)))
-    for name, own in zip(names, counts.T, strict=True):
-        if not (np.isfinite(own) & (own >= 0)).all():
-            raise ValueError(f"the weights of node {name!r} must be finite and not negative")
-    if not counts.any():
-        raise ValueError("weights are all 0")
     if (counts == counts.round()).all():
         return counts
     # Relative weights add up to the number of equal rows that would be as precise (Kish 1965).

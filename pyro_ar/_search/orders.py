@@ -76,14 +76,14 @@ class Search:
         """Move every node once at each temperature, and keep the best graph met on the way.
 
         A node slides past its candidates until the score has fallen by ``patience``. Moves stop
-        once the score has been computed for ``budget`` families.
+        once the score's work reaches ``budget``.
         """
         best = self._order_of(self.graph)
         self._settle(best)
         best_total = self.total
         for temperature in temperatures:
             for node in self.rng.permutation(len(self.nodes)).tolist():
-                if self.score.computed < budget:
+                if self.score.work < budget:
                     self._move(node, temperature, patience)
             order = sorted(self.nodes, key=self.places.__getitem__)
             self._settle(order)

@@ -68,19 +68,16 @@ class Score(ABC):
         misfit = MISFIT * math.sqrt(rows.weights.max(0).sum()) - GROUP_COST
         tabular = np.array([cells.column.tabular for cells in rows.cells])
         self.edge_costs = np.where(tabular & tabular[:, None], chance, chance + misfit).tolist()
+        self.work = 0  # a measure of the time spent, which unlike a clock repeats
         self._cache: dict[tuple[int, Parents], float] = {}
 
     def __call__(self, child: int, parents: Parents) -> float:
         if (child, parents) not in self._cache:
+            self.work += (1 + len(parents)) ** 3
             scored = self.rows.weights[child].any()
             evidence = self.evidence(child, sorted(parents)) if scored else 0.0
             self._cache[child, parents] = evidence - self.cost(child, parents)
         return self._cache[child, parents]
-
-    @property
-    def computed(self) -> int:
-        """How many families have been scored."""
-        return len(self._cache)
 
     def cost(self, child: int, parents: Iterable[int]) -> float:
         """The evidence that these edges must bring."""

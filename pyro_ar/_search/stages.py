@@ -23,7 +23,7 @@ class Stage:
     new_candidates: int  # for each node in each round
     temperatures: Sequence[float]
     patience: float = math.inf
-    effort: float = math.inf  # the most families to score, times the number of rows
+    effort: float = math.inf  # the most work for the score, times the number of rows
     marries: bool = False
 
 
@@ -31,7 +31,7 @@ OPENING = Stage(RoughScore, 3, 2, np.geomspace(30, 1, 4).tolist())
 BRIEF = Stage(RoughScore, 1, 3, np.geomspace(30, 1, 8).tolist())
 ROUGH = Stage(RoughScore, 5, 2, np.geomspace(30, 1, 16).tolist())
 CAREFUL = Stage(CarefulScore, 4, 1, [2.0, 0.0, 0.0], patience=30.0)
-THOROUGH = Stage(CarefulScore, 3, 1, [8.0, 2.0, 0.0], effort=6e6, marries=True)
+THOROUGH = Stage(CarefulScore, 3, 1, [8.0, 2.0, 0.0], effort=2.5e8, marries=True)
 FEW_ROWS = 2000  # fewer make a score no quicker
 
 
@@ -76,9 +76,7 @@ def _stages(columns: Sequence[Column]) -> list[Stage]:
 def _climb(search: Search, stage: Stage, bar: tqdm) -> None:
     """Run a stage's rounds until one of them gains nothing."""
     previous = -math.inf
-    budget = search.score.computed + stage.effort / max(
-        search.score.rows.weights.shape[1], FEW_ROWS
-    )
+    budget = search.score.work + stage.effort / max(search.score.rows.weights.shape[1], FEW_ROWS)
     for _ in range(stage.rounds):
         if search.total > previous + 1:
             previous = search.total
