@@ -1,6 +1,6 @@
 """The module of a Bayesian network."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -35,6 +35,7 @@ class BayesianNetworkModule(AutoregressiveModule):
         context_features: C. A context (..., C) shifts every node's biases, and its leading
             dimensions become the ``batch_shape``.
         hidden: The number of hidden ReLU units of each neural node.
+        state_names: What ``to_pgmpy`` calls the values of some finite nodes, lowest first.
 
     Examples:
         >>> variables = {"smokes": ar.Binary(), "age": ar.Integer(low=0), "pressure": ar.Real()}
@@ -54,6 +55,7 @@ class BayesianNetworkModule(AutoregressiveModule):
         conditionals: Mapping[str, str] | None = None,
         context_features: int = 0,
         hidden: int = 64,
+        state_names: Mapping[str, Sequence[Hashable]] | None = None,
     ) -> None:
         schema, parents = checked_graph(variables, edges)
         super().__init__(schema, context_features)
@@ -65,6 +67,7 @@ class BayesianNetworkModule(AutoregressiveModule):
             kinds[column] = checks.choice(f"the conditional of {schema.label(column)}", kind, KINDS)
         self.hidden = checks.size("hidden", hidden)
         self.conditionals = dict(zip(schema.names, kinds, strict=True))
+        self._state_names = pgmpy.checked_state_names(schema, state_names)
         self._edges = [[parent, child] for child, own in enumerate(parents) for parent in own]
         adjacency = torch.tensor(self._edges, dtype=torch.long).reshape(-1, 2)
         self.register_buffer("adjacency", adjacency)
@@ -91,8 +94,10 @@ class BayesianNetworkModule(AutoregressiveModule):
             >>> ar.posterior(d, torch.tensor([torch.nan])).mean
             tensor([0.7500])
         """
-        variables, edges, tables = pgmpy.read(model)
-        module = cls(variables, edges, conditionals=dict.fromkeys(variables, "table"))
+        variables, edges, tables, state_names = pgmpy.read(model)
+        kinds = dict.fromkeys(variables, "table")
+        module = cls(variables, edges, conditionals=kinds)
+        module._state_names = state_names  # a subclass's constructor may not take them
         state = module.state_dict()
         for column, probabilities in enumerate(tables):
             table = torch.from_numpy(probabilities.reshape(-1, probabilities.shape[-1]))
@@ -100,6 +105,27 @@ class BayesianNetworkModule(AutoregressiveModule):
             state[f"nodes.{column}.logits"] = table.where(table > 0, 1).log()
         module.load_state_dict(state)
         return module
+
+    def to_pgmpy(self) -> Any:
+        """Export a network of finite nodes as a ``pgmpy.models.DiscreteBayesianNetwork``.
+
+        Linear and neural nodes are tabulated, up to 2**20 cells each. States keep the names that
+        ``from_pgmpy`` or ``state_names`` gave them, and are otherwise called by their values.
+
+        Examples:
+            >>> variables = {"rain": ar.Binary(), "stars": ar.Integer(low=1, high=3)}
+            >>> names = {"rain": ["no", "yes"]}
+            >>> module = ar.BayesianNetworkModule(variables, [("rain", "stars")], state_names=names)
+            >>> module.to_pgmpy().get_cpds("stars").state_names
+            {'stars': [1, 2, 3], 'rain': ['no', 'yes']}
+        """
+        if self.context_features:
+            raise ValueError(
+                f"to_pgmpy needs fixed tables, but {self._schema.label(0)} and every other node "
+                f"depend on a context, since context_features is {self.context_features}"
+            )
+        nodes = [node(None, self._units) for node in self.nodes]
+        return pgmpy.write(self._schema, nodes, self._state_names, self.loc)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -136,13 +162,18 @@ class BayesianNetworkModule(AutoregressiveModule):
             raise ValueError("these weights belong to a network with other edges")
 
     def _config(self) -> dict[str, Any]:
-        return {
+        config = {
             "variables": dict(zip(self.names, self.variables, strict=True)),
             "edges": self.edges,
             "conditionals": self.conditionals,
             "context_features": self.context_features,
             "hidden": self.hidden,
         }
+        if self._state_names:
+            config["state_names"] = {
+                name: list(map(pgmpy.storable, own)) for name, own in self._state_names.items()
+            }
+        return config
 
 
 class SmoothedLikelihood(Objective):

@@ -1,10 +1,19 @@
-"""Reading pgmpy's discrete networks."""
+"""To and from pgmpy's discrete networks."""
 
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .._variables import Binary, Nominal, Variable
+from .._variables import Binary, Nominal, Schema, Variable
+from .node import Node
+from .table import MAX_TABLE, table_cells
+
+CHUNK = 2**14  # combinations of parents that are tabulated at once
+
+StateNames = dict[str, list[Hashable]]
 
 
 class Tabulated(NamedTuple):
@@ -13,6 +22,7 @@ class Tabulated(NamedTuple):
     variables: dict[str, Variable]
     edges: list[tuple[str, str]]
     tables: list[np.ndarray]  # each node's probabilities (*parents, K), its parents by column
+    state_names: StateNames
 
 
 def read(model: Any) -> Tabulated:
@@ -35,4 +45,83 @@ def read(model: Any) -> Tabulated:
         parent_axes = 1 + np.argsort([columns[parent] for parent in cpd.variables[1:]])
         tables.append(np.asarray(cpd.values, float).transpose(*parent_axes, 0))
     edges = [(str(parent), str(child)) for parent, child in model.edges()]
-    return Tabulated(variables, edges, tables)
+    state_names = {name: list(cpd.state_names[cpd.variable]) for name, cpd in cpds.items()}
+    return Tabulated(variables, edges, tables, state_names)
+
+
+def write(schema: Schema, nodes: Sequence[Node], state_names: StateNames, like: Tensor) -> Any:
+    """The ``pgmpy.models.DiscreteBayesianNetwork`` with these nodes' probabilities."""
+    for column, variable in enumerate(schema.variables):
+        if not variable.states:
+            raise ValueError(
+                f"to_pgmpy needs finite nodes, but {schema.label(column)} is {variable}"
+            )
+    for column, node in enumerate(nodes):
+        if (cells := table_cells(schema, [column, *node.parents])) > MAX_TABLE:
+            raise ValueError(
+                f"the table of {schema.label(column)} would have {cells:,} cells, more than the "
+                f"limit of {MAX_TABLE:,}"
+            )
+    from pgmpy.factors.discrete import TabularCPD  # pgmpy is optional
+    from pgmpy.models import DiscreteBayesianNetwork
+
+    values = {
+        name: list(range(variable.first, variable.first + int(count)))
+        for name, variable, count in zip(schema.names, schema.variables, schema.states, strict=True)
+    }
+    states = values | state_names
+    model = DiscreteBayesianNetwork()
+    model.add_nodes_from(schema.names)
+    for name, node in zip(schema.names, nodes, strict=True):
+        parents = [schema.names[parent] for parent in node.parents]
+        model.add_edges_from([(parent, name) for parent in parents])
+        cpd = TabularCPD(
+            name,
+            len(states[name]),
+            _tabulate(node, like),
+            evidence=parents,
+            evidence_card=[len(states[parent]) for parent in parents],
+            state_names={member: list(states[member]) for member in (name, *parents)},
+        )
+        model.add_cpds(cpd)
+    model.check_model()
+    return model
+
+
+def checked_state_names(schema: Schema, state_names: Any) -> StateNames:
+    """A distinct name for each value of some finite nodes."""
+    if not isinstance(state_names, Mapping | None):
+        raise TypeError(f"state_names must map node names to lists, found {state_names!r}")
+    checked = {}
+    for name, given in (state_names or {}).items():
+        column = schema.column(name)
+        count = schema.states[column]
+        if not count:
+            raise ValueError(f"state_names has {schema.label(column)}, which is not finite")
+        own = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+        if not len(own) == len(set(own)) == count:
+            raise ValueError(
+                f"{schema.label(column)} needs a list of {count} distinct state names, "
+                f"found {given!r}"
+            )
+        checked[schema.names[column]] = own
+    return checked
+
+
+def storable(state: Any) -> Any:
+    """A state's name as a file can hold it: itself if it is plain, and otherwise as text."""
+    if isinstance(state, tuple):
+        return tuple(map(storable, state))
+    plain = str | int | float | np.integer | np.floating | np.bool_ | None
+    return state if isinstance(state, plain) else str(state)
+
+
+@torch.no_grad()
+def _tabulate(node: Node, like: Tensor) -> np.ndarray:
+    """The probabilities (K, C) for each combination of parents, the last one changing fastest."""
+    own = node.family.variable.values(like).unsqueeze(-1)
+    axes = [parent.values(like) for parent in node.family.parent_variables]
+    grids = torch.meshgrid(*axes, indexing="ij") if axes else ()
+    chunks = list(zip(*(grid.flatten().split(CHUNK) for grid in grids), strict=True)) or [()]
+    log_probs = torch.cat([node.conditional(parents).log_prob(own) for parents in chunks], -1)
+    return log_probs.cpu().double().softmax(0).numpy()
