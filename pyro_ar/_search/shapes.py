@@ -63,7 +63,6 @@ def _histogram(noise: np.ndarray, weights: np.ndarray) -> np.ndarray:
     inside = (place >= 0) & (place < len(STEPS) - 1)
     place, weights = place[inside], weights[inside]
     below = place.astype(int)
-    above = weights * (place - below)
-    return np.bincount(below, weights - above, len(STEPS)) + np.bincount(
-        below + 1, above, len(STEPS)
-    )
+    passed_up = weights * (place - below)
+    counts = np.bincount(below, weights - passed_up, len(STEPS))
+    return counts + np.bincount(below + 1, passed_up, len(STEPS))

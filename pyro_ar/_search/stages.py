@@ -24,7 +24,7 @@ class Stage:
     temperatures: Sequence[float]
     patience: float = math.inf
     effort: float = math.inf  # the most work for the score, times the number of rows
-    marries: bool = False
+    marries: bool = False  # whether the parents of one child become candidates of each other
 
 
 OPENING = Stage(RoughScore, 3, 2, np.geomspace(30, 1, 4).tolist())
