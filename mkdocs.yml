@@ -13,6 +13,7 @@ nav:
   - pyro.md
   - inference.md
   - bayesian-networks.md
+  - learning-graphs.md
   - tables.md
   - examples.md
   - Benchmarks:
@@ -21,6 +22,7 @@ nav:
       - benchmarks/speed.md
       - benchmarks/missing.md
       - benchmarks/networks.md
+      - benchmarks/graphs.md
       - benchmarks/tables.md
   - compatibility.md
   - architecture.md

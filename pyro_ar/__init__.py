@@ -13,6 +13,7 @@ from ._models.rnade import RNADE, RNADEModule
 from ._networks.distribution import BayesianNetwork
 from ._networks.module import BayesianNetworkModule
 from ._pyro.register import register
+from ._search.learn import learn_edges
 from ._storage import load, save
 from ._training.descent import FitResult
 from ._training.fit import fit
@@ -44,6 +45,7 @@ __all__ = [
     "RNADEModule",
     "Real",
     "fit",
+    "learn_edges",
     "load",
     "posterior",
     "register",
