@@ -53,3 +53,14 @@ def hide(x, share):
 
 def gradients(loss, module):
     return torch.autograd.grad(loss, list(module.parameters()), materialize_grads=True)
+
+
+def gaussian(slopes, deviations):
+    """An RNADE that is linear and Gaussian, and its covariance."""
+    slopes, deviations = torch.as_tensor(slopes).float(), torch.as_tensor(deviations).float()
+    D = len(deviations)
+    direct, bias = torch.zeros(3 * D, D), torch.zeros(3 * D)
+    direct[1::3], bias[2::3] = slopes, (deviations - 1e-3).expm1().log()
+    unused = torch.zeros(D, 1), torch.zeros(1), torch.zeros(3 * D, 1)
+    root = torch.linalg.inv(torch.eye(D) - slopes).double() * deviations
+    return ar.RNADE(*unused, bias, components=1, direct_weight=direct), root @ root.T

@@ -20,14 +20,17 @@ from .proposal import Proposal, log_correction, tabulated
 from .query import Query
 from .windows import DRAWS_PER_SLOPE, fit_windows
 
-MAX_PILOTS = 8
+MAX_PILOTS = 10
 PILOT_PARTICLES = 256  # or more for a large final run, and at most:
 OVER_FINAL = 4  # times as many as that has
 GOOD_ENOUGH = 0.3  # effective particles, as a share of all
-FITTED_TO = 1 / 16  # likewise, the fewest that a proposal is fitted to
+FITTED_TO = 0.1  # likewise, the fewest that a proposal is fitted to
 STALLED = 1.25  # the growth of that share from one pilot to the next, below which they end
+TRYING = 0.75  # the share of the first pilot that tries rare values
 SHARP = 30  # nats between the best particle and the median one
 MAX_WINDOWS = 32  # numeric hidden cells, past which a row's are not steered
+MAX_TEMPERED = 2  # windows; with more, undoing their steering leaves too few particles to fit to
+TEMPERATURES = 14
 SHARES = (0.1, 0.5, 0.9)
 MIN_GAIN = 0.05  # nats, for which a cell is worth steering
 
@@ -50,9 +53,10 @@ def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = Fals
     numeric = query.hidden & ~listed
     numeric &= numeric.sum(-1, keepdim=True) <= MAX_WINDOWS
 
-    population = _explore(query, count, query.hidden & listed, noise.branch(0))
+    explorers = max(count, particles // 2) if listed.any() else count
+    population = _explore(query, explorers, query.hidden & listed, noise.branch(0))
     highest = population.log_evidence
-    unsteered = population.log_weight[count // 2 :]
+    unsteered = population.log_weight[int(TRYING * explorers) :]
     needy = _effective_share(unsteered) < GOOD_ENOUGH
     if only_sharp:
         needy &= unsteered.median(0).values < unsteered.amax(0) - SHARP
@@ -83,24 +87,24 @@ def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = Fals
 
 
 def _explore(query: Query, count: int, tried: Tensor, noise: Noise) -> Population:
-    """A run in whose first half each particle takes one value of the cells ``tried`` (R, D).
+    """A run in which the first particles each take one value of the cells ``tried`` (R, D).
 
-    They take further values at random, from hardly any to half, for causes that act together.
+    They take further values at random, from hardly any to most, for causes that act together.
     """
     schema = query.schema
     like = precise(query.typical)
     owners = moment_columns(schema)
     states = like.new_tensor(schema.states.clip(min=1))
     candidates = take(tried, owners).to(like.dtype)  # (R, M)
-    half = count // 2
-    levels = (torch.arange(half, dtype=like.dtype, device=like.device)[:, None] + 0.5) / half
-    slot = choose(candidates.T, levels.expand(-1, len(query)))  # (half, R)
+    trying = int(TRYING * count)
+    levels = (torch.arange(trying, dtype=like.dtype, device=like.device)[:, None] + 0.5) / trying
+    slot = choose(candidates.T, levels.expand(-1, len(query)))  # (trying, R)
 
     rarest = 0.5 / tried.sum(-1, keepdim=True).clamp(min=1)
-    at_random = 0.5 * rarest ** noise.uniform(like[None, :, :1].expand(half, -1, -1)).sqrt()
+    at_random = 0.7 * rarest ** noise.uniform(like[None, :, :1].expand(trying, -1, -1))
     in_turn = states / candidates.sum(-1, keepdim=True).clamp(min=1)
     share = like.new_zeros(count, *tried.shape)
-    share[:half] = at_random * tried
+    share[:trying] = at_random * tried
     proposal = Proposal(share, candidates / take(states, owners))
     population = Population(query, count, proposal)
 
@@ -108,13 +112,13 @@ def _explore(query: Query, count: int, tried: Tensor, noise: Noise) -> Populatio
     values = np.arange(len(owners)) - moment_start(schema)[owners] + schema.first[owners]
     value = population.x.new_tensor(values)[slot]
     taken = (column.unsqueeze(-1) == torch.arange(len(schema), device=like.device)) & tried
-    population.x[:half] = value.unsqueeze(-1).where(taken, population.x[:half])
+    population.x[:trying] = value.unsqueeze(-1).where(taken, population.x[:trying])
     population.run(noise, None)
     # The run charged the values taken in turn as if they had been taken at random.
     assert population.record is not None
-    log_ratio = -states.log() - population.record[:half]
+    log_ratio = -states.log() - population.record[:trying]
     true_share = (at_random + in_turn * (1 - at_random)) * tried
-    population.log_debt[:half] = log_correction(true_share, log_ratio).sum(-1).nan_to_num(0)
+    population.log_debt[:trying] = log_correction(true_share, log_ratio).sum(-1).nan_to_num(0)
     return population
 
 
@@ -123,11 +127,17 @@ def _refit(population: Population, columns: Tensor, used: Tensor) -> Proposal:
     query = population.query
     schema = query.schema
     assert population.record is not None
-    weight = _flattened(population.log_weight, (DRAWS_PER_SLOPE + 1) * used.sum(-1).clamp(min=2))
+    fewest = (DRAWS_PER_SLOPE + 1) * used.sum(-1).clamp(min=2)
+    wanted = (fewest / len(population.x)).clamp(FITTED_TO, GOOD_ENOUGH)
+    weight = _flattened(population.log_weight, wanted)
     listed = torch.as_tensor(tabulated(schema), device=weight.device)
     moments = tally(schema, population.x, weight, query.index, query.typical)
     table = moments.where(take(listed, moment_columns(schema)), 0)
-    windows = fit_windows(query, columns, used, population.x, weight) if used.shape[1] else None
+    windows = None
+    if used.shape[1]:
+        few = used.sum(-1) <= MAX_TEMPERED
+        tempered = _tempered(population, wanted, weight).where(few, weight)
+        windows = fit_windows(query, columns, used, population.x, tempered)
     proposal = Proposal(weight.new_zeros(query.known.shape), table, windows)
 
     by_table = proposal.table_log_probs(schema, population.x, np.arange(len(schema)))
@@ -154,9 +164,25 @@ def _compact(query: Query, cells: Tensor) -> tuple[Tensor, Tensor]:
     return torch.as_tensor(order, device=cells.device)[positions], ordered.gather(-1, positions)
 
 
-def _flattened(log_weight: Tensor, fewest: Tensor) -> Tensor:
-    """Weights (P, R) raised to the highest power up to 1 at which enough (R,) of them count."""
-    wanted = (fewest / len(log_weight)).clamp(FITTED_TO, GOOD_ENOUGH)
+def _tempered(population: Population, wanted: Tensor, otherwise: Tensor) -> Tensor:
+    """Weights (P, R) with the evidence's part alone flattened, where that is enough.
+
+    They still undo the steering, so a mode that was steered to less is not lost for good.
+    """
+    weight = otherwise
+    waiting = torch.ones_like(wanted, dtype=torch.bool)
+    for step in range(TEMPERATURES):
+        candidate = population.log_fit * 3.0**-step + population.log_debt
+        even = waiting & (_effective_share(candidate) >= wanted)
+        weight = normalized(candidate).where(even, weight)
+        waiting &= ~even
+        if not waiting.any():
+            break
+    return weight
+
+
+def _flattened(log_weight: Tensor, wanted: Tensor) -> Tensor:
+    """Weights (P, R) raised to the highest power up to 1 at which a ``wanted`` share count."""
     log_power = torch.zeros_like(log_weight[0])
     uneven = _effective_share(log_weight) < wanted
     if uneven.any():

@@ -14,7 +14,7 @@ from .._tensors import choose, entry, precise
 from .._variables import Noise, Region, Uniforms
 from .query import Query
 
-KERNELS = 8
+KERNELS = 16
 DRAWS_PER_SLOPE = 3  # effective ones, without which cells are not regressed on each other
 ULPS = 64  # the narrowest window, in rounding errors
 
@@ -91,7 +91,7 @@ def fit_windows(query: Query, columns: Tensor, used: Tensor, x: Tensor, weight: 
     finest = resolution.maximum(ULPS * torch.finfo(x.dtype).eps * scale)
     distances = (centres.unsqueeze(-1) - centres.unsqueeze(-2)).abs()
     second_nearest = distances.sort().values[..., 2]
-    widths = second_nearest.maximum(finest.unsqueeze(-1)) / 2
+    widths = second_nearest.maximum(finest.unsqueeze(-1))
     steps = (widths.amin(-1) / 2).maximum(finest)
     odd_multiple = resolution * (2 * (steps / resolution / 2).floor() + 1)  # edges between values
     steps = odd_multiple.where(resolution > 0, steps)

@@ -177,11 +177,15 @@ class BayesianNetworkModule(AutoregressiveModule):
 
 
 class SmoothedLikelihood(Objective):
-    """Maximum likelihood, with each node's own prior."""
+    """Maximum likelihood, with each node's own prior and step sizes."""
+
+    module: BayesianNetworkModule
 
     def log_prior(self) -> Tensor | float:
-        nodes = (part for part in self.module.modules() if isinstance(part, NodeModule))
-        return sum(node.log_prior() for node in nodes)
+        return sum(node.log_prior() for node in self.module.nodes)
+
+    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+        return {p: sizes for node in self.module.nodes for p, sizes in node.step_sizes().items()}
 
 
 def _default_kind(schema: Schema, column: int, parents: Sequence[int]) -> str:

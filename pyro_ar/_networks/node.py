@@ -82,6 +82,10 @@ class NodeModule(nn.Module):
         """Set starting weights from whole rows (N, D) in the user's units."""
         raise NotImplementedError
 
+    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+        """See ``Objective.step_sizes``."""
+        return {}
+
     def log_prior(self) -> Tensor | float:
         """A term that ``fit`` adds to the total log-likelihood."""
         return 0.0

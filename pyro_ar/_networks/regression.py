@@ -13,6 +13,7 @@ from .._models import start
 from .._models.parameters import weight
 from .._tensors import linear
 from .._variables import Conditional, Schema, Units
+from .._variables.real import step_sizes
 from .node import Node, NodeModule
 
 
@@ -110,3 +111,16 @@ class RegressionModule(NodeModule):
         self.bias[:], slopes = start.regression(cells, torch.cat([x[:, :0], *inputs], -1))
         if slopes.any():
             self.weight.copy_(slopes[self.varied].T)
+        if self.output_weight is not None:
+            self.output_weight.mul_(step_sizes(self.family.variable, self.bias))  # its noise blurs
+
+    @torch.no_grad()
+    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+        sizes = step_sizes(self.family.variable, self.bias)
+        by_parameter = [
+            (self.bias, sizes),
+            (self.weight, sizes[self.varied]),
+            (self.context_weight, sizes[self.varied]),
+            (self.output_weight, sizes),
+        ]
+        return {p: own for p, own in by_parameter if p is not None and sizes.min() < 1}

@@ -1,0 +1,81 @@
+"""Weights by row and by cell."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nan
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import pyro_ar as ar
+
+from ..samples import hide
+
+EXACT = {"validation": None, "batch_size": 10**4, "lr": 0.2, "progress": False}
+
+
+def network():
+    return ar.BayesianNetworkModule({"a": ar.Binary(), "b": ar.Binary()}, [("a", "b")])
+
+
+@pytest.mark.parametrize("make", [network, lambda: ar.FVSBNModule(2)])
+def test_counts_fit_as_their_repeated_rows(make):
+    rows = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1], [nan, 1]])
+    counts = torch.tensor([40, 3, 0, 12, 9])
+    weighted, repeated = make(), make()
+    first = ar.fit(weighted, rows, weights=counts.numpy(), epochs=120, **EXACT)
+    second = ar.fit(repeated, rows.repeat_interleave(counts, 0), epochs=120, **EXACT)
+    probs = [module().log_prob(rows[:4]).exp() for module in (weighted, repeated)]
+    assert_close(*probs, atol=1e-3, rtol=0)
+    assert first.train_nll[-1] == pytest.approx(second.train_nll[-1], abs=2e-3)
+
+
+@pytest.mark.parametrize("loader", [False, True])
+def test_weights_follow_their_rows_into_the_split(loader):
+    x = (torch.arange(2000) % 2).float()[:, None]
+    weights = (1 + 8 * x[:, 0]) / 10_000  # however small they are
+    module = ar.FVSBNModule(1)
+    data = DataLoader(x, batch_size=500) if loader else x
+    result = ar.fit(module, data, weights=weights, validation=0.5, epochs=5, progress=False)
+    assert module.bias.sigmoid().item() == pytest.approx(0.9, abs=0.015)
+    entropy = -0.9 * np.log(0.9) - 0.1 * np.log(0.1)
+    assert min(result.validation_nll) == pytest.approx(entropy, abs=0.03)
+
+
+def test_a_row_of_weight_zero_is_absent():
+    x, first = torch.randn(60, 2), ar.RNADEModule(2, hidden=3)
+    second = copy.deepcopy(first)
+    torch.manual_seed(1)
+    ar.fit(first, x[:40], epochs=2, progress=False)
+    torch.manual_seed(1)
+    x[40:] = 1e9
+    ar.fit(second, x, weights=torch.arange(60) < 40, epochs=2, progress=False)
+    assert_close(first.state_dict(), second.state_dict())
+
+
+@pytest.mark.parametrize("make", [network, lambda: ar.FVSBNModule(2)])
+def test_a_cell_that_an_experiment_set_informs_its_children_but_not_itself(make):
+    forced = torch.arange(6000) % 2 == 0
+    a = (torch.rand(6000) < 0.2) | forced
+    x = torch.stack([a, torch.rand(6000) < 0.1 + 0.7 * a], -1).float()
+    x = x.where(forced[:, None], hide(x, 0.2))
+    module = make()
+    ar.fit(module, x, weights=torch.stack([~forced, forced | True], -1), epochs=80, **EXACT)
+    probs = module().log_prob_by_variable(torch.tensor([[0, 1], [1, 1]])).exp()
+    assert_close(probs, torch.tensor([[0.8, 0.1], [0.2, 0.8]]), atol=0.025, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "message, weights",
+    [
+        ("holds -1 in row 0, node 'b'", torch.tensor([1.0, -1]).expand(9, 2)),
+        ("holds nan in row 0", torch.full((9,), nan)),
+        (r"shape \(9,\) or \(9, 2\), found \(9, 1\)", torch.ones(9, 1)),
+        ("0 everywhere", torch.zeros(9)),
+    ],
+)
+def test_bad_weights(message, weights):
+    with pytest.raises(ValueError, match=message):
+        ar.fit(network(), torch.zeros(9, 2), weights=weights)
