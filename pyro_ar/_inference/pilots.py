@@ -21,12 +21,13 @@ from .query import Query
 from .windows import DRAWS_PER_SLOPE, fit_windows
 
 MAX_PILOTS = 10
-PILOT_PARTICLES = 256  # or more for a large final run, and at most:
+PILOT_PARTICLES = 256  # or more for a large final run, and for windows at most:
 OVER_FINAL = 4  # times as many as that has
+TRYING = 0.75  # the share of the first pilot that tries rare values
 GOOD_ENOUGH = 0.3  # effective particles, as a share of all
 FITTED_TO = 0.1  # likewise, the fewest that a proposal is fitted to
-STALLED = 1.25  # the growth of that share from one pilot to the next, below which they end
-TRYING = 0.75  # the share of the first pilot that tries rare values
+GROWTH = 1.25  # of that share from one pilot to the next, which counts as progress
+WINDOW_COST = 8  # of adapting windows, in plain runs of a pilot's size
 SHARP = 30  # nats between the best particle and the median one
 MAX_WINDOWS = 32  # numeric hidden cells, past which a row's are not steered
 MAX_TEMPERED = 2  # windows; with more, undoing their steering leaves too few particles to fit to
@@ -48,42 +49,57 @@ def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = Fals
     schema = query.schema
     listed = torch.as_tensor(tabulated(schema), device=query.known.device)
     values = int(schema.states[tabulated(schema)].sum())
-    count = max(PILOT_PARTICLES, particles // 8, 4 * values)
-    count = max(min(count, particles * (1 if listed.all() else OVER_FINAL)), 2)
-    numeric = query.hidden & ~listed
-    numeric &= numeric.sum(-1, keepdim=True) <= MAX_WINDOWS
+    ample = max(PILOT_PARTICLES, particles // 8, 4 * values)
+    for_tables = max(min(ample, particles), 4)
+    for_windows = min(ample, OVER_FINAL * particles)
 
-    explorers = max(count, particles // 2) if listed.any() else count
+    explorers = max(for_tables, particles // 2) if values else for_tables
     population = _explore(query, explorers, query.hidden & listed, noise.branch(0))
-    highest = population.log_evidence
     unsteered = population.log_weight[int(TRYING * explorers) :]
-    needy = _effective_share(unsteered) < GOOD_ENOUGH
-    if only_sharp:
-        needy &= unsteered.median(0).values < unsteered.amax(0) - SHARP
-    numeric &= needy[:, None]
-    columns, used = _compact(query, numeric)
-    proposal = _refit(population, columns, used)
-    proposal.share.masked_fill_(numeric, SHARES[-1])
+    needy = _is_sharp(unsteered)
+    if not only_sharp:  # windows pay where they gain more than plain particles would for their cost
+        break_even = 0.5 * particles / (particles + WINDOW_COST * for_windows)
+        needy |= _effective_share(unsteered) < max(break_even, 1.2 / len(unsteered))
+    numeric = query.hidden & ~listed
+    numeric &= (needy & (numeric.sum(-1) <= MAX_WINDOWS))[:, None]
 
-    index = torch.nonzero(proposal.share.any(-1))[:, 0]
-    last = torch.zeros_like(highest)
+    proposal = _refit(population, *_compact(query, numeric))
+    proposal.share.masked_fill_(numeric, SHARES[-1])
+    found = Piloted(proposal, population.log_evidence)
+    windowed = numeric.any(-1)
+    for rows, count in ((windowed, for_windows), (proposal.share.any(-1) & ~windowed, for_tables)):
+        _improve(found, query, torch.nonzero(rows)[:, 0], numeric, count, noise)
+    return found if proposal.share.any() else Piloted(None, found.log_evidence)
+
+
+def _improve(
+    found: Piloted, query: Query, index: Tensor, numeric: Tensor, count: int, noise: Noise
+) -> None:
+    """Run pilots on some rows until each is good enough, or has twice made no progress."""
+    assert found.proposal is not None
+    columns, used = _compact(query, numeric)
+    last = torch.zeros_like(found.log_evidence)
+    stalls = torch.zeros_like(query.rows)
     for number in range(1, MAX_PILOTS):
         if not len(index):
             break
-        population = Population(query.select(index), count, proposal.select(index))
+        population = Population(query.select(index), count, found.proposal.select(index))
         population.run(noise.branch(number), None)
-        highest[index] = highest[index].maximum(population.log_evidence)
-        better = _refit(population, columns[index], used[index])
         effective = _effective_share(population.log_weight)
-        improving = (effective < FITTED_TO) | (effective > STALLED * last[index])
-        unsettled = better.share.any(-1) & (effective < GOOD_ENOUGH) & improving
-        last[index] = effective
-        if number < MAX_PILOTS - 1:  # keep trying every window, since the others may mislead
-            trying = numeric[index] & unsettled[:, None]
-            better.share = better.share.clamp(min=SHARES[1]).where(trying, better.share)
-        proposal.update(index, better)
+        climbed = population.log_evidence > found.log_evidence[index] + 1
+        stalls[index] += ~(climbed | (effective > GROWTH * last[index]))
+        last[index] = last[index].maximum(effective)
+        found.log_evidence[index] = found.log_evidence[index].maximum(population.log_evidence)
+
+        better = _refit(population, columns[index], used[index])
+        steered = better.share.any(-1) | numeric[index].any(-1)
+        unsettled = steered & (effective < GOOD_ENOUGH) & (stalls[index] < 2)
+        # Windows that have yet to find their place show no gain, but nothing else can find it.
+        searching = _is_sharp(population.log_weight) | (unsettled & (number < MAX_PILOTS - 1))
+        trying = numeric[index] & searching[:, None]
+        better.share = better.share.clamp(min=SHARES[1]).where(trying, better.share)
+        found.proposal.update(index, better)
         index = index[unsettled]
-    return Piloted(proposal if proposal.share.any() else None, highest)
 
 
 def _explore(query: Query, count: int, tried: Tensor, noise: Noise) -> Population:
@@ -193,6 +209,11 @@ def _flattened(log_weight: Tensor, wanted: Tensor) -> Tensor:
             even = _effective_share(log_weight * log_power.exp()) >= wanted
             log_power += step * (2 * even - 1)
     return normalized(log_weight * log_power.where(uneven, 0).exp())
+
+
+def _is_sharp(log_weight: Tensor) -> Tensor:
+    """Whether (R,) most particles are hopelessly far from the evidence."""
+    return log_weight.median(0).values < log_weight.amax(0) - SHARP
 
 
 def _effective_share(log_weight: Tensor) -> Tensor:

@@ -90,7 +90,8 @@ def fit_windows(query: Query, columns: Tensor, used: Tensor, x: Tensor, weight: 
     scale = quantiles.abs().amax(-1).clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
     finest = resolution.maximum(ULPS * torch.finfo(x.dtype).eps * scale)
     distances = (centres.unsqueeze(-1) - centres.unsqueeze(-2)).abs()
-    second_nearest = distances.sort().values[..., 2]
+    apart = distances.masked_fill(distances == 0, math.inf).sort().values  # copies do not count
+    second_nearest = apart[..., 1].nan_to_num(posinf=0)
     widths = second_nearest.maximum(finest.unsqueeze(-1))
     steps = (widths.amin(-1) / 2).maximum(finest)
     odd_multiple = resolution * (2 * (steps / resolution / 2).floor() + 1)  # edges between values

@@ -54,8 +54,8 @@ class Chain(ABC):
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
         """Draw the NaN cells in positions ``start`` to ``stop``, each given the cells before it.
 
-        ``x`` (..., D) has the whole batch shape, and no NaN before ``start``. ``uniforms``
-        (..., stop - start) are by position. Call it without gradients.
+        ``x`` (..., D) has no NaN before ``start``, and ``uniforms`` (..., stop - start) are by
+        position. Both have the whole batch shape. Call it without gradients.
         """
 
     @property
@@ -126,7 +126,8 @@ class Chain(ABC):
 
     def batch_shape(self) -> torch.Size:
         """The shape to which the tensors' batch shapes broadcast."""
-        return checks.broadcast("the parameters", *(batch for batch, _ in self.shapes()))
+        batched = [pair for pair in self.tensors() if pair[0].dim() > pair[1]]
+        return checks.broadcast("the parameters", (), *(split_shape(*pair)[0] for pair in batched))
 
     def select(self, batch_shape: torch.Size, rows: Tensor) -> Self:
         """The models at the flat positions ``rows`` of ``batch_shape``."""

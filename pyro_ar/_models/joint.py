@@ -131,7 +131,14 @@ class Joint(NamedTuple):
             part = Joint(chains, torch.Size((*shape[:dim], size, *shape[dim + 1 :])), self.validate)
             return Joint.by_chunks(part, function, pieces(x, 1)[k])
 
-        return torch.cat([result(k) for k in range(len(firsts))], dim)
+        first = result(0)
+        if first.requires_grad or not runtime.is_plain(first):
+            return torch.cat([first, *map(result, range(1, len(firsts)))], dim)
+        # Small results that outlive each chunk's large arrays would keep the heap from shrinking.
+        whole = first.new_empty(*shape, *first.shape[len(shape) :])
+        for k, place in enumerate(whole.split(length, dim)):
+            place.copy_(result(k) if k else first)
+        return whole
 
 
 def rows_in_a_chunk(chain: Chain, extra: int = 0) -> int:

@@ -91,6 +91,8 @@ class NADEChain(Chain):
         """The identity in the columns that ignore their units."""
         if self.schema.scaled.all():
             return Units(self.loc, self.scale, self.tails)
+        if not self.schema.any_scaled:
+            return Units(torch.zeros_like(self.loc), torch.ones_like(self.scale))
         scaled = torch.as_tensor(self.schema.scaled, device=self.loc.device)
         tails = self.tails
         if tails is not None:

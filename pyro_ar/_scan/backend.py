@@ -27,7 +27,7 @@ class Steps(NamedTuple):
     bias: Tensor  # (..., O)
     direct: Tensor  # (..., I, O), zero where an input is not earlier; or (I, 0) for none
     units: Units  # (..., D), the identity where a variable is not scaled
-    uniforms: Uniforms  # (..., S)
+    uniforms: Uniforms  # (..., S), of the whole batch shape
 
 
 class Backend(ABC):

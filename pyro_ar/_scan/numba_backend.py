@@ -45,16 +45,17 @@ class NumbaBackend(Backend):
         )
         W, c, V = _weights(schema, layer, batch)
         network = sampling.Network(W, c, V, _matrix(steps.direct), relu=activation == "relu")
-        tails = x.new_empty(0) if steps.units.tails is None else steps.units.tails.flatten(-2)
+        tails = steps.units.tails
         rows = sampling.Rows(
             loc=_rows(steps.units.loc, batch),
             scale=_rows(steps.units.scale, batch),
-            tails=_rows(tails, batch),
-            choice=_rows(steps.uniforms.choice.expand(*batch, -1), batch),
-            deviate=_rows(span.schema.deviates(steps.uniforms).expand(*batch, -1), batch),
+            tails=np.empty((1, 0), W.dtype) if tails is None else _rows(tails.flatten(-2), batch),
+            choice=_rows(steps.uniforms.choice, batch),
+            deviate=_rows(span.schema.deviates(steps.uniforms), batch),
             x=_rows(x, batch),
             out=_rows(out, batch),
         )
+        assert len(rows.choice) == len(rows.deviate) == len(rows.x)
         tasks = _row_tasks(batch, out.numel() * (W.shape[1] + len(schema)))
         run(sampling.sweep, tasks, *plan, *network, *rows)
         return x, out

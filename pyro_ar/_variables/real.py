@@ -117,12 +117,13 @@ class Real(Mixture):
 def step_sizes(variable: Variable, outputs: Tensor) -> Tensor:
     """The share (O,) of the learning rate that suits each output, given typical ones (O,).
 
-    A full step would throw the location of a narrow component many of its widths away.
+    A full step would throw the location of a narrow component many of its widths away. The
+    power brings the narrowest to about the steps, in their own widths, of an ordinary column.
     """
     sizes = torch.ones_like(outputs)
     if isinstance(variable, Real):
         spread = F.softplus(outputs[variable.regressed.stop :]).median() + SCALE_FLOOR
-        sizes[variable.regressed] = (spread / FULL_STEP_SPREAD).clamp(max=1)
+        sizes[variable.regressed] = (spread / FULL_STEP_SPREAD).clamp(max=1) ** 1.5
     return sizes
 
 

@@ -161,6 +161,8 @@ class Schema:
 
     def deviates(self, uniforms: Uniforms) -> Tensor:
         """Each cell's noise (..., D) as its variable's rule takes it."""
+        if len(self.groups) == 1:
+            return self.variables[0].deviate(uniforms)
         own = {v: Uniforms(*(self.cells(part, v) for part in uniforms)) for v in self.groups}
         return self.join([variable.deviate(own[variable]) for variable in self.groups])
 
