@@ -23,6 +23,8 @@ from .objective import OrderlessObjective, masks
 
 COMMONPLACE = 0.05  # the share of a column on one value that makes it a spike
 TIGHT = 0.02  # the share of a column's variance that the others leave, below which it is tied
+FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
+DROPOUT = 0.1
 RARE_VARIANCE = 0.02  # added to an indicator's own, so that a rare one is not a huge input
 
 
@@ -40,7 +42,8 @@ class OrderlessNADEModule(AutoregressiveModule):
             leading dimensions become the ``batch_shape``.
         order: ``order[k]`` is the column generated k-th. The default is the identity.
         dropout: The share of the gates that ``fit`` drops from each row. The distribution never
-            drops any.
+            drops any. The default is 0.1 if the module starts from fewer than 15 rows a column,
+            and otherwise 0.
         own_order: The share of the training rows that are shown a prefix of ``order``, rather
             than random cells. More suits ``log_prob`` and ``sample``, and less suits other orders.
 
@@ -67,14 +70,14 @@ class OrderlessNADEModule(AutoregressiveModule):
         depth: int = 2,
         context_features: int = 0,
         order: Order = None,
-        dropout: float = 0.1,
+        dropout: float | None = None,
         own_order: float = 0.25,
     ) -> None:
         schema = Schema.of(variables, order)
         super().__init__(schema, context_features)
         hidden = checks.size("hidden", hidden)
         depth = checks.whole("depth", depth, 1)
-        self.dropout = _share("dropout", dropout)
+        self.dropout = None if dropout is None else _share("dropout", dropout)
         self.own_order = _share("own_order", own_order)
         gates = -(-hidden // 2)
         contexts = self.context_features
@@ -142,6 +145,8 @@ class OrderlessNADEModule(AutoregressiveModule):
         )
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
+        if self.dropout is None and len(x) < FEW_ROWS * (x.shape[1] + self.context_features):
+            self.dropout = DROPOUT
         self._start_inputs(x)
         if len(self._linked):
             self._start_gaussian(x)
@@ -204,7 +209,7 @@ class OrderlessNADEModule(AutoregressiveModule):
         sources = len(self._schema) + self.context_features
         lr = min(0.003, 0.8 / len(self.hidden_bias), 0.04 / math.sqrt(sources))
         return OrderlessObjective(
-            self, lr=lr, sources=sources, dropout=self.dropout, own_order=self.own_order
+            self, lr=lr, sources=sources, dropout=self.dropout or 0.0, own_order=self.own_order
         )
 
     def _config(self) -> dict[str, Any]:

@@ -34,19 +34,19 @@ class OrderlessObjective(Objective):
 
     max_epochs = 3000
     max_steps = 20_000
-    patience_steps = 400
 
     def __init__(
         self, module: nn.Module, *, lr: float, sources: int, dropout: float, own_order: float
     ) -> None:
         super().__init__(module, lr=lr)
         self.sources = sources  # columns and context features
+        self.patience_steps = min(max(10 * sources, 400), 1200)  # more columns, more masks to meet
         self.dropout = dropout
         self.own_order = own_order
 
     def l1(self, rows: int) -> float:
         """Strong where columns outnumber rows, and elsewhere too weak to blur a sharp rule."""
-        return min(3 * (self.sources / rows) ** 0.75, 4.0)
+        return min(12 * self.sources / rows, 3.5)
 
     def batch_size(self, rows: int) -> int:
         return 128 if rows < 10_000 else 256
@@ -112,7 +112,10 @@ def _losses(
     weights = hidden / hidden.mean(-1, keepdim=True)
     if cells.power is not None:
         weights = weights * cells.power.where(~cells.known.isnan(), 1)
-    losses = -(weights * chain.predict(x, shown, dropout).log_prob(x)).sum(-1)
+    log_probs = chain.predict(x, shown, dropout).log_prob(x)
+    if chain.schema.any_scaled:  # what a mixture makes of a shown cell may be infinite
+        log_probs = log_probs.where(weights > 0, 0)
+    losses = -(weights * log_probs).sum(-1)
     return losses.where(cells.possible(), math.inf) if cells.regions else losses
 
 
