@@ -34,6 +34,7 @@ def build(variables, order=ORDER, **options):
     for buffer in (module.scale, module.input_scale):
         buffer.uniform_(0.7, 2)
     module.gaussian_tril += torch.randn_like(module.gaussian_tril).tril(-1)
+    module.gaussian_tril *= 0.6  # so that residuals have tails
     module.shifted[module.linked[1:]] = 1
     return module
 
@@ -76,7 +77,7 @@ def one_pass(d, x, shown, column):
         mean, deviation = lines[linked.index(column)]
         value, unit = (value - mean) / deviation, unit * deviation
         if (beyond := abs(value) - 4) > 0:
-            curved = min(beyond, reach := 10 / deviation)
+            curved = min(beyond, reach := max(1 / deviation - 1, 0))
             value = np.sign(value) * (4 + np.log1p(curved) + (beyond - curved) / (1 + reach))
             unit *= 1 + curved
     logits, locations, raw = np.split(outputs, 3)
@@ -239,6 +240,22 @@ def test_given_is_a_guide_with_the_enumerated_gradient():
     )
     assert_close(gradients(loss, module), exact, atol=0.15, rtol=0.1)
     assert max(gradient.abs().max() for gradient in exact) > 0.5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_given_draws_anew_and_follows_its_evidence():
+    module = build(LINKED).requires_grad_(False)
+
+    def draw(evidence):
+        g = module().given(evidence)
+        x = g.sample()
+        return x, g.log_prob(x)
+
+    traced = torch.jit.trace(draw, torch.tensor([[1, 0, NAN, NAN]]).double(), check_trace=False)
+    evidence = torch.tensor([[NAN, 2, NAN, 0.5]]).double()
+    x, log_prob = traced(evidence)
+    assert_close(log_prob, module().given(evidence).log_prob(x))
+    assert log_prob.isfinite() and x[0, 0] != traced(evidence)[0][0, 0]
 
 
 def test_gradients_reach_real_evidence_past_the_holes():

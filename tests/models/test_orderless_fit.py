@@ -110,9 +110,11 @@ def test_a_curved_column_that_is_missing_where_another_is_high():
     x[(first > 0.3) & (torch.rand(2000) < 0.8), 1] = NAN
     truth = float(complete[:, 1].mean())
     assert x[:, 1].nanmean() < truth - 0.45
-    d = fitted([REAL] * 2, x, 20, lr=0.01)
+    d = fitted([ar.Real(components=4)] * 2, x, 20, lr=0.01)
     for order in ([0, 1], [1, 0]):
-        assert d.reorder(order).sample((5000,))[:, 1].mean() == pytest.approx(truth, abs=0.1)
+        drawn = d.reorder(order).sample((5000,))[:, 1]
+        assert drawn.mean() == pytest.approx(truth, abs=0.1)
+        assert drawn.quantile(0.999) < 2 * complete[:, 1].max()  # its draws have fed no wild tail
 
 
 def test_censored_rows_give_the_uncensored_spread():
@@ -151,12 +153,19 @@ def test_a_total_stays_tight_from_every_side(damage):
     assert spread(rows[:, 2]) == pytest.approx(spread(clean[:, 2]), rel=0.2)
 
 
+@pytest.mark.filterwarnings("error")
 def test_start_and_end_times_keep_their_gap():
     start = 1.7e9 + 3e7 * torch.rand(500, dtype=torch.float64)
     x = torch.stack([start, start + 3600 + 60 * torch.randn(500)], -1)
     module = ar.OrderlessNADEModule([REAL] * 2, hidden=8).double()
     ar.fit(module, x, epochs=5, progress=False)
     assert spread(module().sample((2000,)).diff()) == pytest.approx(197, rel=0.3)
+
+
+def test_a_column_that_the_context_determines_warns_of_its_floor():
+    context = torch.randn(200, 1)
+    with pytest.warns(UserWarning, match="floor"):
+        ar.OrderlessNADEModule([REAL], context_features=1).initialize(2 * context, context=context)
 
 
 @pytest.mark.parametrize("rows", [2, 5, 40])

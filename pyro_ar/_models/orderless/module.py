@@ -200,6 +200,16 @@ class OrderlessNADEModule(AutoregressiveModule):
             # A spike stays put, so it would move about in the Gaussian's units.
             self.shifted[column] = float(share < TIGHT or not _has_spike(x[:, column]))
 
+    def _warn_of_floors(self, x: Tensor, context: Tensor | None) -> None:
+        """Only for the context: the Gaussian's units have no floor for the other columns."""
+        if context is None:
+            return
+        z = start.ordinary(x, self._units)
+        for column, variable in enumerate(self._schema):
+            if variable.floor:
+                cells = start.Column(variable, z[:, column], self._units.column(column))
+                start.warn_of_floor(self._schema.label(column), cells, context)
+
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
         super()._adopt(state)
         if "linked" in state and state["linked"].shape == self.linked.shape:

@@ -19,7 +19,6 @@ from .gaussian import Forecast, forecast
 
 SOFT_LIMIT = 3.0  # inputs grow as a logarithm from about here, so no draw can run away
 KNEE = 4.0  # the Gaussian's deviations, beyond which a residual is compressed
-EXTENT = 10.0  # a column's scales, for which that compression lasts
 
 Dropout = Callable[[Tensor], Tensor]
 
@@ -183,7 +182,8 @@ class Network(Chain):
             steps = loc.new_tensor([variable.resolution for variable in columns.schema])
             scale = scale.hypot(steps / math.sqrt(12))
         own_tails = loc.new_tensor([math.inf, 0]) if own.tails is None else own.tails
-        reach = own.scale * (EXTENT + own_tails[..., 1]) / scale
+        # The compression ends where a unit is as long as the column's own ever gets.
+        reach = (own.scale * (1 + own_tails[..., 1]) / scale - 1).relu()
         tails = torch.stack([torch.full_like(reach, KNEE), reach], -1)
         shifted = self.shifted[..., columns.cells] > 0
         return Units(
