@@ -1,7 +1,7 @@
-"""Complete digits from their top half, which is easy, and from their bottom half, which is not.
+"""Complete digits with holes of several shapes, all from one orderless NADE.
 
-The top comes first in the order, so its completions are plain draws. The bottom is evidence on
-the last variables, and needs weighted particles.
+``given`` puts the known pixels first, wherever they are. So the mean of every unknown pixel takes
+one pass of the network, and completions are plain draws.
 """
 
 import shared
@@ -11,17 +11,30 @@ import pyro_ar as ar
 
 args = shared.options(__doc__)
 x, _, test, _ = shared.digits()
-nade = ar.NADEModule(64, hidden=128)
-ar.fit(nade, x, epochs=1 if args.quick else None, progress=False)
+module = ar.OrderlessNADEModule(64, hidden=128)
+ar.fit(module, x, epochs=1 if args.quick else None, progress=False)
 
-images = test[: 2 if args.quick else 12]
-panels = {"Digits": images}
-for half, hidden in [("top", slice(32, 64)), ("bottom", slice(0, 32))]:
-    evidence = images.clone()
-    evidence[:, hidden] = torch.nan
-    p = ar.posterior(nade(), evidence, particles=200 if args.quick else 4000)
-    print(f"From the {half} half, effective sample sizes: {p.ess.round().int().tolist()}")
-    panels[f"From the {half} half: the evidence, the mean and two samples"] = torch.stack(
-        [evidence.nan_to_num(0.2), p.mean, *p.sample((2,))]
+row = torch.arange(64) // 8
+column = torch.arange(64) % 8
+holes = {
+    "the top half": row < 4,
+    "the left half": column < 4,
+    "the middle": (row >= 2) & (row < 6) & (column >= 2) & (column < 6),
+    "scattered pixels": torch.rand(test.shape) < 0.6,  # other ones in each digit
+}
+
+shown = 2 if args.quick else 20
+panels = {"Digits": test[:shown]}
+for name, hole in holes.items():
+    evidence = test.masked_fill(hole, torch.nan)
+    unknown = evidence.isnan()
+    with torch.no_grad():
+        mean = module().given(evidence).mean
+    wrong = (mean.round() != test)[unknown].float().mean()
+    baseline = (x.mean(0).round() != test)[unknown].float().mean()
+    print(f"Without {name}: {wrong:.1%} of pixels wrong, against {baseline:.1%} for the mean digit")
+    drawn = module().given(evidence[:shown]).sample()
+    panels[f"Without {name}: the evidence, the mean and a sample"] = torch.stack(
+        [evidence[:shown].nan_to_num(0.2), mean[:shown], drawn]
     )
 shared.save_digits(args.output / "complete_digits.png", panels)
