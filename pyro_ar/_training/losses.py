@@ -25,6 +25,7 @@ EXACT_IN_TRAINING = 64
 EXACT_IN_VALIDATION = 512
 REMEMBERED = 2**27  # numbers, of the rows' last completions or of their proposals
 WILD = 30  # nats beyond the usual spread of the losses, where a row starts to count for less
+SOFTNESS = 30  # in training, so that a real tail still pulls hard enough to be learned
 SURVEYED = 128  # rows, on which that spread is measured
 
 
@@ -61,9 +62,11 @@ class Ceiling(NamedTuple):
         level = middle + 5 * (middle - low) + WILD
         return cls(level, log_scales) if math.isfinite(level) else None
 
-    def tame(self, losses: Tensor, cells: Cells) -> Tensor:
+    def tame(self, losses: Tensor, cells: Cells, softness: float) -> Tensor:
+        """The losses (n,), with an excess e counted as ``softness * log1p(e / softness)``."""
         level = self.level + _jacobian(cells, self.log_scales)
-        return (level + (losses - level).relu().log1p()).where(losses > level, losses)
+        excess = (losses - level).relu()
+        return (level + softness * (excess / softness).log1p()).where(losses > level, losses)
 
 
 class TrainingLoss(nn.Module):
@@ -90,7 +93,7 @@ class TrainingLoss(nn.Module):
         )
         if self.memory is not None and memory is not None:
             self.memory[batch.rows] = memory
-        return _sums(losses, batch, self.ceiling)
+        return _sums(losses, batch, self.ceiling, SOFTNESS)
 
 
 class Judge:
@@ -112,7 +115,7 @@ class Judge:
         loss = tamed = weight = 0.0
         for batch in rows.in_order(team):
             losses = self.losses(batch, noise, self.pilots if keep else None)
-            sums = _sums(losses, batch, self.ceiling)
+            sums = _sums(losses, batch, self.ceiling, 1.0)
             loss += float(sums[0])
             tamed += float(sums[1])
             weight += total_weight(batch)
@@ -139,12 +142,16 @@ def _marginal(solvers: Sequence[Solver], noise: Noise) -> Marginal:
     return marginal
 
 
-def _sums(losses: Tensor, batch: Batch, ceiling: Ceiling | None) -> tuple[Tensor, Tensor]:
+def _sums(
+    losses: Tensor, batch: Batch, ceiling: Ceiling | None, softness: float
+) -> tuple[Tensor, Tensor]:
     def weighted(by_row: Tensor) -> Tensor:
         return (by_row if batch.weight is None else by_row * batch.weight).sum()
 
     total = weighted(losses)
-    return total, total if ceiling is None else weighted(ceiling.tame(losses, batch.cells))
+    return total, total if ceiling is None else weighted(
+        ceiling.tame(losses, batch.cells, softness)
+    )
 
 
 def _jacobian(cells: Cells, log_scales: Tensor) -> Tensor:
