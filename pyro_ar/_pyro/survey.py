@@ -1,0 +1,181 @@
+"""Runs a model many times, to find its latent sites and where a guide over them should start."""
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.autoguide.guides import prototype_hide_fn
+from pyro.poutine import Trace
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from .sites import ContinuousSite, Site, base_support, read_site
+
+RUNS = 256
+TAIL = 0.05  # the share of the draws, at each end, that has no say in how far a start may reach
+POINT_SCALE = 0.2  # around a start that never varies; the guide halves it, to Pyro's usual 0.1
+VAGUE_SCALE = 5.0  # of a constrained site's coordinates: a prior wider than this is no start
+SATURATED = 60.0  # a coordinate this large belongs to a draw that has all but underflowed
+
+InitFunction = Callable[[Any], Tensor]
+
+
+class Survey(NamedTuple):
+    """What the runs found."""
+
+    trace: Trace  # the latent sites of the first run
+    sites: list[Site]
+    rows: Tensor  # (RUNS, D), where the guide should start
+
+    def columns(self) -> list[tuple[Site, slice]]:
+        """Each site, and where it lies in the row."""
+        ends = itertools.accumulate(len(site.variables) for site in self.sites)
+        return [
+            (site, slice(end - len(site.variables), end))
+            for site, end in zip(self.sites, ends, strict=True)
+        ]
+
+
+def survey(model: Callable[[], Any], init_loc_fn: InitFunction, components: int) -> Survey:
+    """Run ``model`` with its latent values drawn by ``init_loc_fn``."""
+    found = _survey(model, _Start(init_loc_fn, ()), components)
+    vague = [
+        site.name
+        for site, columns in found.columns()
+        if site.constrained and _is_vague(found.rows[:, columns])
+    ]
+    if vague:  # such as Gamma(0.001, 0.001), whose draws also ruin those of the sites below it
+        found = _survey(model, _Start(init_loc_fn, vague), components)
+    return found._replace(rows=_tame(found))
+
+
+def _is_vague(cells: Tensor) -> bool:
+    """Whether a constrained site's draws (N, n) spread very widely, or overflow."""
+    if cells.isnan().all(0).any():  # not vague but outside the support, which is an error
+        return False
+    return not (cells.std(0).max() <= VAGUE_SCALE and cells.abs().max() <= SATURATED)
+
+
+class _Start(Messenger):
+    """Gives each latent site the value of ``init_loc_fn``, where that is of use."""
+
+    def __init__(self, init_loc_fn: InitFunction, vague: Collection[str]) -> None:
+        super().__init__()
+        self.init_loc_fn = init_loc_fn
+        self.vague = vague
+
+    @torch.no_grad()
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is None and not site_is_subsample(msg):
+            msg["value"] = self._value(msg).expand(msg["fn"].shape())
+
+    def _value(self, msg: Any) -> Tensor:
+        prior, support = msg["fn"], base_support(msg)
+        if msg["name"] in self.vague:
+            return _near_origin(prior, support, prior.sample().dtype)
+        try:
+            value = self.init_loc_fn(msg)
+        except NotImplementedError:  # an improper prior, or a strategy for continuous sites only
+            try:
+                return prior.sample()
+            except NotImplementedError:
+                return _near_origin(prior, support, None)
+        value = torch.as_tensor(value)
+        # The dtype tells categories from counts, so it must be the prior's and not the user's.
+        return value.to(prior.sample()) if support.is_discrete else value
+
+
+def _near_origin(prior: Any, support: Any, dtype: torch.dtype | None) -> Tensor:
+    transform = biject_to(support)
+    return transform(torch.randn(transform.inverse_shape(prior.shape()), dtype=dtype))
+
+
+def _survey(model: Callable[[], Any], start: _Start, components: int) -> Survey:
+    traced = poutine.trace(poutine.block(start(model), prototype_hide_fn))
+    # A prior's wilder draws may overflow the likelihood's parameters, which are of no interest.
+    with poutine.block(), pyro.validation_enabled(False):
+        traces = [traced.get_trace() for _ in range(RUNS)]
+    with torch.no_grad():
+        sites = _read_sites(traces[0], components)
+        if not sites:
+            raise ValueError("AutoNADE found no latent site in the model, expected at least one")
+        rows = []
+        for trace in traces:
+            _require_same(sites, _read_sites(trace, components))
+            rows.append(_row(trace.nodes, sites))
+    stacked = torch.stack(rows)
+    if not stacked.is_floating_point():
+        stacked = stacked.to(torch.get_default_dtype())
+    return Survey(traces[0], list(sites.values()), stacked.where(stacked.isfinite(), torch.nan))
+
+
+def _row(messages: Any, sites: dict[str, Site]) -> Tensor:
+    cells = [site.cells(messages[name]["value"]) for name, site in sites.items()]
+    return torch.cat([part.flatten() for part in cells])
+
+
+def _read_sites(trace: Trace, components: int) -> dict[str, Site]:
+    for name, message in trace.iter_stochastic_nodes():
+        for frame in message["cond_indep_stack"]:
+            if frame.size != frame.full_size:
+                raise ValueError(
+                    f"site {name!r} is in the subsampled plate {frame.name!r}, but AutoNADE draws "
+                    "every latent at once; write an amortised guide for it, such as a NADEModule "
+                    "with each row's data as its context"
+                )
+    return {name: read_site(message, components) for name, message in trace.iter_stochastic_nodes()}
+
+
+def _require_same(first: dict[str, Site], other: dict[str, Site]) -> None:
+    for name in first | other:
+        if change := _change(first.get(name), other.get(name)):
+            raise ValueError(
+                f"site {name!r} {change}, but AutoNADE needs the same sites in every run; "
+                "reparameterise the model, or write an amortised guide that follows it, such as "
+                "a NADEModule with the earlier sites as its context"
+            )
+
+
+def _change(first: Site | None, other: Site | None) -> str | None:
+    if first is None or other is None:
+        return "is in only some runs of the model"
+    if (first.batch_shape, first.event_shape) != (other.batch_shape, other.event_shape):
+        return "changes its shape between runs of the model"
+    if first.variables != other.variables or first.bounds != other.bounds:
+        return "changes its support between runs of the model"
+    return None
+
+
+def _tame(found: Survey) -> Tensor:
+    """The rows without far tails, such as a Cauchy's, and with a spread in each real column."""
+    parts = []
+    for site, columns in found.columns():
+        cells = found.rows[:, columns]
+        _require_supported(site, cells)
+        cells = cells.where(~cells.isnan(), cells.nanmedian(0).values)
+        low = cells.quantile(TAIL, 0, interpolation="lower")
+        high = cells.quantile(1 - TAIL, 0, interpolation="higher")
+        finite = torch.tensor([bool(v.states) for v in site.variables], device=cells.device)
+        discrete = torch.tensor([v.discrete for v in site.variables], device=cells.device)
+        margin = (high - low) / 2
+        margin = margin.ceil().where(discrete, margin)
+        cells = cells.where(finite, cells.clamp(low - margin, high + margin))
+        if isinstance(site, ContinuousSite):
+            cells = cells + POINT_SCALE * torch.randn_like(cells) * (low == high)
+        parts.append(cells)
+    return torch.cat(parts, -1)
+
+
+def _require_supported(site: Site, cells: Tensor) -> None:
+    for variable, column in zip(site.variables, cells.T, strict=True):
+        known = column[~column.isnan()]
+        if not len(known) or not variable.contains(known).all():
+            raise ValueError(
+                f"the starting values of site {site.name!r} are not inside its support; "
+                "pass an init_loc_fn that gives some that are"
+            )
