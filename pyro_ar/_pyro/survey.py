@@ -166,7 +166,8 @@ def _tame(found: Survey) -> Tensor:
         margin = margin.ceil().where(discrete, margin)
         cells = cells.where(finite, cells.clamp(low - margin, high + margin))
         if isinstance(site, ContinuousSite):
-            cells = cells + POINT_SCALE * torch.randn_like(cells) * (low == high)
+            jitter = POINT_SCALE * torch.randn_like(cells)
+            cells = cells + (jitter - jitter.mean(0)) * (low == high)
         parts.append(cells)
     return torch.cat(parts, -1)
 

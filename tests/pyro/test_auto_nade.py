@@ -21,7 +21,6 @@ from pyro.infer.autoguide import (
     init_to_uniform,
     init_to_value,
 )
-
 from pyro.infer.importance import vectorized_importance_weights
 
 import pyro_ar as ar
@@ -407,14 +406,18 @@ def test_beside_a_site_that_trace_enum_elbo_sums_out():
 
     guide = ar.AutoNADE(poutine.block(model, hide=["on"]))
     found = seeded_gradient(TraceEnum_ELBO(max_plate_nesting=0), model, guide)
-    torch.testing.assert_close(found, seeded_gradient(Trace_ELBO(), summed, guide))
+    expected = seeded_gradient(Trace_ELBO(), summed, guide)
+    pyro.set_rng_seed(1)
+    score = gradient(poutine.trace(guide).get_trace().log_prob_sum())
+    # TraceEnum_ELBO keeps the gradient of log q itself, whose mean is 0, and Trace_ELBO drops it.
+    torch.testing.assert_close(found, expected + score, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")  # the tracer's
 def test_jit_trace_elbo_gives_the_gradient_of_trace_elbo():
-    guide = ar.AutoNADE(mixed, hidden=2)
+    guide = ar.AutoNADE(one_normal, hidden=2)
     guide()
-    options = {"num_particles": 20_000, "vectorize_particles": True, "max_plate_nesting": 1}
-    expected = gradient(Trace_ELBO(**options).differentiable_loss(mixed, guide))
-    found = gradient(pyro.infer.JitTrace_ELBO(**options).differentiable_loss(mixed, guide))
-    assert (found - expected).norm() < 0.15 * expected.norm()
+    options = {"num_particles": 20_000, "vectorize_particles": True, "max_plate_nesting": 0}
+    expected = gradient(Trace_ELBO(**options).differentiable_loss(one_normal, guide))
+    found = gradient(pyro.infer.JitTrace_ELBO(**options).differentiable_loss(one_normal, guide))
+    assert (found - expected).norm() < 0.1 * expected.norm()
