@@ -12,6 +12,8 @@ from ._models.orderless import OrderlessNADE, OrderlessNADEModule
 from ._models.rnade import RNADE, RNADEModule
 from ._networks.distribution import BayesianNetwork
 from ._networks.module import BayesianNetworkModule
+from ._pyro.elbo import LeaveOneOutELBO
+from ._pyro.guide import AutoNADE
 from ._pyro.register import register
 from ._search.learn import learn_edges
 from ._storage import load, save
@@ -27,6 +29,7 @@ __all__ = [
     "FVSBN",
     "NADE",
     "RNADE",
+    "AutoNADE",
     "BayesianNetwork",
     "BayesianNetworkModule",
     "Binary",
@@ -36,6 +39,7 @@ __all__ = [
     "FVSBNModule",
     "FitResult",
     "Integer",
+    "LeaveOneOutELBO",
     "NADEModule",
     "NanMasked",
     "Nominal",

@@ -14,13 +14,14 @@ from pyro.infer.autoguide import AutoGuide, init_to_sample
 from torch import Tensor
 
 from .. import _checks as checks
+from .._models.base import joint_of
 from .._models.nade import NADE
+from .._variables import Noise
 from .row import RowModule
 from .sites import Site
 from .survey import InitFunction, survey
 
 SUMMARY_DRAWS = 10_000  # behind a median or a quantile
-SUMMARY_BATCH = 1_000
 
 
 class AutoNADE(AutoGuide):
@@ -130,11 +131,8 @@ class AutoNADE(AutoGuide):
 
     def _draws(self, *args: Any, **kwargs: Any) -> Tensor:
         """Rows (SUMMARY_DRAWS, D) from a fixed seed, leaving the global stream as it was."""
-        nade = self._nade(*args, **kwargs)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            batches = range(SUMMARY_DRAWS // SUMMARY_BATCH)
-            return torch.cat([nade.sample((SUMMARY_BATCH,)) for _ in batches])
+        joint = joint_of(self._nade(*args, **kwargs))
+        return joint.sample(torch.Size([SUMMARY_DRAWS]), Noise(0))
 
 
 class _Share(Delta):
