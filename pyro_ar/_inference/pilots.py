@@ -28,8 +28,9 @@ GOOD_ENOUGH = 0.3  # effective particles, as a share of all
 FITTED_TO = 0.1  # likewise, the fewest that a proposal is fitted to
 GROWTH = 1.25  # of that share from one pilot to the next, which counts as progress
 WINDOW_COST = 8  # of adapting windows, in plain runs of a pilot's size
-SHARP = 30  # nats between the best particle and the median one
-MAX_WINDOWS = 32  # numeric hidden cells, past which a row's are not steered
+SHARP = 30  # nats between the best particle and the median one, in one cell
+FEW_WINDOWS = 4  # numeric hidden cells, past which resampling serves all but sharp evidence better
+MAX_WINDOWS = 32  # and past which none are steered
 MAX_TEMPERED = 2  # windows; with more, undoing their steering leaves too few particles to fit to
 TEMPERATURES = 14
 SHARES = (0.1, 0.5, 0.9)
@@ -55,12 +56,14 @@ def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = Fals
 
     explorers = max(for_tables, particles // 2) if values else for_tables
     population = _explore(query, explorers, query.hidden & listed, noise.branch(0))
-    unsteered = population.log_weight[int(TRYING * explorers) :]
-    needy = _is_sharp(unsteered)
-    if not only_sharp:  # windows pay where they gain more than plain particles would for their cost
-        break_even = 0.5 * particles / (particles + WINDOW_COST * for_windows)
-        needy |= _effective_share(unsteered) < max(break_even, 1.2 / len(unsteered))
+    unsteered = slice(int(TRYING * explorers), None)
     numeric = query.hidden & ~listed
+    needy = _is_sharp(population, unsteered)
+    if not only_sharp:  # windows pay where they gain more than plain particles would for their cost
+        log_weight = population.log_weight[unsteered]
+        break_even = 0.5 * particles / (particles + WINDOW_COST * for_windows)
+        uneven = _effective_share(log_weight) < max(break_even, 1.5 / len(log_weight))
+        needy |= uneven & (numeric.sum(-1) <= FEW_WINDOWS)
     numeric &= (needy & (numeric.sum(-1) <= MAX_WINDOWS))[:, None]
 
     proposal = _refit(population, *_compact(query, numeric))
@@ -95,7 +98,7 @@ def _improve(
         steered = better.share.any(-1) | numeric[index].any(-1)
         unsettled = steered & (effective < GOOD_ENOUGH) & (stalls[index] < 2)
         # Windows that have yet to find their place show no gain, but nothing else can find it.
-        searching = _is_sharp(population.log_weight) | (unsettled & (number < MAX_PILOTS - 1))
+        searching = _is_sharp(population) | (unsettled & (number < MAX_PILOTS - 1))
         trying = numeric[index] & searching[:, None]
         better.share = better.share.clamp(min=SHARES[1]).where(trying, better.share)
         found.proposal.update(index, better)
@@ -211,9 +214,12 @@ def _flattened(log_weight: Tensor, wanted: Tensor) -> Tensor:
     return normalized(log_weight * log_power.where(uneven, 0).exp())
 
 
-def _is_sharp(log_weight: Tensor) -> Tensor:
-    """Whether (R,) most particles are hopelessly far from the evidence."""
-    return log_weight.median(0).values < log_weight.amax(0) - SHARP
+def _is_sharp(population: Population, particles: slice = slice(None)) -> Tensor:
+    """The rows (R,) with a cell of evidence from which most particles are hopelessly far."""
+    assert population.record is not None
+    terms = population.record[particles]
+    far = terms.median(0).values < terms.amax(0) - SHARP
+    return (far & ~population.query.hidden).any(-1)
 
 
 def _effective_share(log_weight: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class Population:
         self.log_fit = torch.zeros_like(precise(self.x[..., 0]))  # the evidence's part of a weight
         self.log_debt = torch.zeros_like(self.log_fit)  # and the proposal's
         self.pinned = False  # whether the first particle follows a given completion
-        # Of a run without resampling: each hidden cell's log-probability within its region or,
+        # Of a run without resampling: each cell's term, for a hidden one within its region or,
         # where windows steer it, the log-ratio of the steering to that.
         self.record: Tensor | None = None
 
@@ -146,7 +146,8 @@ class Population:
         if self.record is not None:
             listed = torch.as_tensor(tabulated(schema)[columns], device=own.device)
             index = torch.as_tensor(columns, device=own.device)
-            self.record[..., index] = own.where(listed, log_ratio.to(own.dtype))
+            numeric = take(self.query.hidden, columns) & ~listed
+            self.record[..., index] = log_ratio.to(own.dtype).where(numeric, own)
 
 
 def normalized(log_weight: Tensor) -> Tensor:

@@ -149,9 +149,9 @@ def _sums(
         return (by_row if batch.weight is None else by_row * batch.weight).sum()
 
     total = weighted(losses)
-    return total, total if ceiling is None else weighted(
-        ceiling.tame(losses, batch.cells, softness)
-    )
+    if ceiling is None:
+        return total, total
+    return total, weighted(ceiling.tame(losses, batch.cells, softness))
 
 
 def _jacobian(cells: Cells, log_scales: Tensor) -> Tensor:
