@@ -15,7 +15,7 @@ import numpy as np
 import peers
 import published
 import torch
-from common import Data, arguments, show
+from common import SPLITS, Data, arguments, show
 from torch import Tensor
 
 import pyro_ar as ar
@@ -91,6 +91,12 @@ def nade(data: Data, runs: Runs) -> None:
         show(f"{kind.__name__} with default arguments", rows)
 
 
+def binarized_mnist(data: Data) -> list[Tensor]:
+    """The training, validation and test images in the fixed binarisation of the NADE papers."""
+    with np.load(data.file("mnist/binarized_mnist.npz")) as arrays:
+        return [torch.tensor(arrays[f"{split}_data"]).float() for split in SPLITS]
+
+
 def mnist(data: Data, runs: Runs) -> None:
     def one(order: Tensor, train: Tensor, valid: Tensor, epochs: int = 8) -> Any:
         return fitted(
@@ -107,8 +113,9 @@ def mnist(data: Data, runs: Runs) -> None:
         members += [one(pixels.rot90(turns).flatten(), train, valid) for turns in (1, 2)]
         yield "Three NADEs, scanning from three sides", ar.Ensemble(members).log_prob
 
-    splits = data.mnist()
-    results = runs("mnist/random", shuffled, *splits) | runs("mnist/scans", scans, *splits)
+    splits = binarized_mnist(data)
+    results = runs("fixed mnist/random", shuffled, *splits)
+    results |= runs("fixed mnist/scans", scans, *splits)
     show(
         f"MNIST (the paper's NADE: {published.MNIST})",
         [{"Model": k, "Test": cell(v)} for k, v in results.items()],
@@ -138,12 +145,17 @@ def cross_validate(
             for name, result in runs(
                 f"{key}/{k}/{models.__name__}", models, *splits, seed=k
             ).items():
-                results.setdefault(name, []).append((result["nll"], result["s"]))
-    summaries = {
-        name: (*np.mean(found, 0), np.std(found, 0, ddof=1)[0] / folds**0.5)
-        for name, found in results.items()
-    }
-    return {name: cell({"nll": nll, "s": s, "se": se}) for name, (nll, s, se) in summaries.items()}
+                results.setdefault(name, []).append(result)
+    return {name: cell(over_folds(found)) for name, found in results.items()}
+
+
+def over_folds(results: list[dict[str, float]]) -> dict[str, float]:
+    """The means, and a standard error over the folds or, with only one, over its rows."""
+    if len(results) == 1:
+        return results[0]
+    nlls = [result["nll"] for result in results]
+    seconds = np.mean([result["s"] for result in results])
+    return {"nll": np.mean(nlls), "se": np.std(nlls, ddof=1) / len(nlls) ** 0.5, "s": seconds}
 
 
 def real(data: Data, runs: Runs) -> None:

@@ -12,6 +12,17 @@ NADE = {
 MNIST = 88.33  # NADE (Uria16)
 RNADE = {"red_wine": 9.36, "white_wine": 10.23, "parkinsons": 0.90}  # Uria16
 
+# The orderless NADE (Uria14): an ensemble of 16 orders; on MNIST, one order and 128
+ORDERLESS = {
+    "adult": 13.19,
+    "connect4": 12.58,
+    "dna": 82.31,
+    "mushrooms": 9.68,
+    "nips": 272.38,
+    "ocr_letters": 27.31,
+}
+ORDERLESS_MNIST = 89.17, 85.10
+
 # The lowest figure among those papers, and its source
 TWENTY = {
     "nltcs": (5.99, "Watson23"),
@@ -24,7 +35,7 @@ TWENTY = {
     "accidents": (26.32, "Rooshenas14"),
     "tretail": (10.72, "Dang20"),
     "pumsb_star": (21.72, "Rooshenas14"),
-    "dna": (80.03, "Rooshenas14"),
+    "dna": (79.05, "Selvam23"),
     "kosarek": (10.52, "Dang20"),
     "msweb": (9.59, "Peharz19"),
     "book": (33.19, "Peharz19"),
