@@ -110,7 +110,7 @@ def test_a_curved_column_that_is_missing_where_another_is_high():
     x[(first > 0.3) & (torch.rand(2000) < 0.8), 1] = NAN
     truth = float(complete[:, 1].mean())
     assert x[:, 1].nanmean() < truth - 0.45
-    d = fitted([ar.Real(components=4)] * 2, x, 20, lr=0.01)
+    d = fitted([ar.Real(components=4)] * 2, x, 35)
     for order in ([0, 1], [1, 0]):
         drawn = d.reorder(order).sample((5000,))[:, 1]
         assert drawn.mean() == pytest.approx(truth, abs=0.1)
