@@ -1,7 +1,6 @@
 """What the benchmarks share: their data, their arguments and their tables."""
 
 import argparse
-import gzip
 import subprocess
 import sys
 import time
@@ -40,13 +39,9 @@ class Data:
         ]
 
     def mnist(self) -> list[Tensor]:
-        """50,000, 10,000 and 10,000 images, each pixel drawn once with probability grey / 255."""
-        files = (self.file(f"mnist/{part}-images-idx3-ubyte.gz") for part in ("train", "t10k"))
-        grey = np.concatenate(
-            [np.frombuffer(gzip.decompress(f.read_bytes()), np.uint8, offset=16) for f in files]
-        )
-        pixels = np.random.default_rng(0).random(len(grey)) < grey / 255
-        return list(torch.tensor(pixels).reshape(-1, 784).split([50_000, 10_000, 10_000]))
+        """The training, validation and test images in the fixed binarisation of the NADE papers."""
+        with np.load(self.file("mnist/binarized_mnist.npz")) as arrays:
+            return [torch.tensor(arrays[f"{split}_data"]).float() for split in SPLITS]
 
     def real(self, name: str) -> np.ndarray:
         """``red_wine``, ``white_wine`` or ``parkinsons``, with the RNADE paper's columns."""

@@ -15,7 +15,7 @@ import numpy as np
 import peers
 import published
 import torch
-from common import SPLITS, Data, arguments, show
+from common import Data, arguments, show
 from torch import Tensor
 
 import pyro_ar as ar
@@ -91,12 +91,6 @@ def nade(data: Data, runs: Runs) -> None:
         show(f"{kind.__name__} with default arguments", rows)
 
 
-def binarized_mnist(data: Data) -> list[Tensor]:
-    """The training, validation and test images in the fixed binarisation of the NADE papers."""
-    with np.load(data.file("mnist/binarized_mnist.npz")) as arrays:
-        return [torch.tensor(arrays[f"{split}_data"]).float() for split in SPLITS]
-
-
 def mnist(data: Data, runs: Runs) -> None:
     def one(order: Tensor, train: Tensor, valid: Tensor, epochs: int = 8) -> Any:
         return fitted(
@@ -113,7 +107,7 @@ def mnist(data: Data, runs: Runs) -> None:
         members += [one(pixels.rot90(turns).flatten(), train, valid) for turns in (1, 2)]
         yield "Three NADEs, scanning from three sides", ar.Ensemble(members).log_prob
 
-    splits = binarized_mnist(data)
+    splits = data.mnist()
     results = runs("fixed mnist/random", shuffled, *splits)
     results |= runs("fixed mnist/scans", scans, *splits)
     show(

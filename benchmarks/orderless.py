@@ -120,7 +120,7 @@ def deep_mnist() -> Any:
 
 def mnist_models(args: argparse.Namespace) -> tuple[Any, Any, Tensor]:
     """The orderless NADE, a NADE in pixel order, and the test rows."""
-    train, valid, test = likelihood.binarized_mnist(args.data)
+    train, valid, test = args.data.mnist()
     epochs = max(round(args.steps * MNIST_BATCH / len(train)), 1)
     options = {"epochs": epochs, "batch_size": MNIST_BATCH, "patience": epochs}
     torch.manual_seed(0)
@@ -176,7 +176,7 @@ def completion(args: argparse.Namespace) -> None:
 
 def speed(args: argparse.Namespace) -> None:
     """Times, which need no more than a few steps of training."""
-    train = likelihood.binarized_mnist(args.data)[0]
+    train = args.data.mnist()[0]
     steps = 40
     x = train[: steps * MNIST_BATCH]
     options = {"validation": None, "epochs": 1, "batch_size": MNIST_BATCH, "progress": False}

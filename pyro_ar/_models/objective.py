@@ -18,6 +18,7 @@ class Objective:
     max_epochs = 500
     max_steps = 100_000
     patience_steps = 150
+    mutes_wild_cells = False  # whether ``losses`` itself does what ``fit`` does for wild rows
 
     def __init__(self, module: nn.Module, *, lr: float = 0.01, l1: float = 1.0) -> None:
         self.module = module

@@ -77,7 +77,7 @@ class TrainingLoss(nn.Module):
         self.module = learner.module  # for DistributedDataParallel to find
         self.learner = learner
         self.objective = learner.objective()
-        self.ceiling = ceiling
+        self.ceiling = None if self.objective.mutes_wild_cells else ceiling
         self.noise = noise
         self.memory: Tensor | None = None
         shape = rows.source.length, len(learner.schema)

@@ -213,3 +213,13 @@ def test_the_seed_fixes_a_fit_with_holes_dropout_and_a_context():
         torch.manual_seed(1)
         ar.fit(module, x, context=context, epochs=3, progress=False)
     assert_close(modules[0].state_dict(), modules[1].state_dict(), atol=0, rtol=0)
+
+
+def test_large_units_change_no_weight():
+    x, weights = torch.randn(100, 6).double(), []
+    for unit in (1, torch.tensor([1e12, 1, 1, 1, 1, 1e-9])):
+        torch.manual_seed(0)
+        module = ar.OrderlessNADEModule([ar.Real(components=2)] * 6, hidden=8).double()
+        ar.fit(module, x * unit, validation=None, epochs=5, progress=False)
+        weights.append(module.output_weight)
+    torch.testing.assert_close(*weights)

@@ -21,6 +21,7 @@ PASSES_HELD_OUT = 32
 HELD_OUT_MASKS = 1024  # which few held-out rows make up by having several each
 MAX_MASKS = 16  # of one row
 MASKS_OF_A_COMPLETION = 8
+WILD = 30  # nats, for one cell in standard units
 BFLOAT16_WIDTH = 512  # hidden units, from which a step is mostly matrix products
 
 
@@ -34,6 +35,7 @@ class OrderlessObjective(Objective):
 
     max_epochs = 3000
     max_steps = 20_000
+    mutes_wild_cells = True  # a row that hides one cell counts it D times, and would look wild
 
     def __init__(
         self, module: nn.Module, *, lr: float, sources: int, dropout: float, own_order: float
@@ -114,9 +116,16 @@ def _losses(
         weights = weights * cells.power.where(~cells.known.isnan(), 1)
     log_probs = chain.predict(x, shown, dropout).log_prob(x)
     if chain.schema.any_scaled:  # what a mixture makes of a shown cell may be infinite
-        log_probs = log_probs.where(weights > 0, 0)
+        log_probs = _muted(log_probs.where(weights > 0, 0), chain.scale.log())
     losses = -(weights * log_probs).sum(-1)
     return losses.where(cells.possible(), math.inf) if cells.regions else losses
+
+
+def _muted(log_probs: Tensor, log_scales: Tensor) -> Tensor:
+    """The same values, with gradients that stop growing where a cell is wildly improbable."""
+    values = log_probs.detach()
+    pull = WILD / (-values - log_scales).clamp(min=WILD)
+    return values + (pull * (log_probs - values)).where(values.isfinite(), 0)
 
 
 def training_precision(chain: OrderlessChain) -> torch.dtype | None:
