@@ -11,6 +11,8 @@ nav:
   - models.md
   - training.md
   - pyro.md
+  - guides.md
+  - encoders.md
   - inference.md
   - bayesian-networks.md
   - learning-graphs.md
@@ -19,8 +21,12 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/likelihood.md
+      - benchmarks/orderless.md
       - benchmarks/speed.md
       - benchmarks/missing.md
+      - benchmarks/awkward.md
+      - benchmarks/questions.md
+      - benchmarks/guides.md
       - benchmarks/networks.md
       - benchmarks/graphs.md
       - benchmarks/tables.md
