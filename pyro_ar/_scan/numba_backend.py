@@ -22,6 +22,8 @@ MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs mor
 # A fork leaves OpenMP's threads behind, and torch would wait for them forever in the child.
 if os.name == "posix":
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+if runtime.was_forked():  # before this module could ask to be told
+    torch.set_num_threads(1)
 
 
 class NumbaBackend(Backend):

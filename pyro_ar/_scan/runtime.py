@@ -1,16 +1,21 @@
 """What is watching or sharing this process, as far as an opaque kernel must care."""
 
+import multiprocessing
 import os
 
 import torch
 from torch import Tensor
 
 _PID = os.getpid()
+_IMPORTED_AFTER_FORK = (
+    multiprocessing.parent_process() is not None
+    and multiprocessing.get_start_method(allow_none=True) == "fork"
+)
 
 
 def was_forked() -> bool:
     """Whether this is a forked child, where the parent's OpenMP threads hang or abort."""
-    return os.getpid() != _PID
+    return _IMPORTED_AFTER_FORK or os.getpid() != _PID
 
 
 def can_recompute() -> bool:
