@@ -140,9 +140,12 @@ def training_precision(chain: OrderlessChain) -> torch.dtype | None:
     return torch.bfloat16 if suits and has_bfloat16() else None
 
 
+@functools.cache
 def has_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 matrices itself, rather than by emulation."""
-    return torch.cpu._is_avx512_bf16_supported()
+    from numba.core.codegen import get_host_cpu_features  # on first use, since Numba is heavy
+
+    return "+avx512bf16" in get_host_cpu_features()
 
 
 def _drop(share: float, noise: Noise, units: Tensor) -> Tensor:
