@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+FLOORS ?= .venv-floors
 
-.PHONY: demo test lint docs wheel
+.PHONY: demo test lint docs wheel floors
 
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
@@ -23,6 +24,17 @@ wheel: $(READY)
 	rm -rf build dist
 	$(BIN)/python -m build
 	bash .ci/check-install dist/*.whl
+
+# Run the tests on the oldest versions allowed. Numba versions would overwrite each other's cache.
+floors: $(FLOORS)/ready
+	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(abspath $(FLOORS))/kernels $(FLOORS)/bin/pytest -q -n 2
+
+# The floors go in last, because pgmpy asks for a newer NumPy and tqdm. pip reports that and goes on.
+$(FLOORS)/ready: pyproject.toml constraints-floors.txt
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install -q $$(grep ^torch constraints-floors.txt) -e '.[dev]'
+	$(FLOORS)/bin/pip install -q -r constraints-floors.txt
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
