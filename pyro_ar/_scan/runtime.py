@@ -19,8 +19,15 @@ def was_forked() -> bool:
 
 
 def can_recompute() -> bool:
-    """Whether checkpoints work, which they do not under tracing and ``torch.func``."""
-    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    """Whether checkpoints work, which they do not under tracing and ``torch.func``.
+
+    Nor do they under forward-mode differentiation in older versions of torch.
+    """
+    return not (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def is_transformed() -> bool:
@@ -28,7 +35,6 @@ def is_transformed() -> bool:
     return (
         torch.compiler.is_compiling()
         or not can_recompute()
-        or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
     )
 
