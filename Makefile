@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-FLOORS ?= .venv-floors
+FLOORS := .venv-floors
 
 .PHONY: demo test lint docs wheel floors
 
@@ -31,7 +31,7 @@ floors: $(FLOORS)/ready
 
 # The floors go in last, because pgmpy asks for a newer NumPy and tqdm. pip reports that and goes on.
 $(FLOORS)/ready: pyproject.toml constraints-floors.txt
-	$(PYTHON) -m venv $(FLOORS)
+	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/pip install -q $$(grep ^torch constraints-floors.txt) -e '.[dev]'
 	$(FLOORS)/bin/pip install -q -r constraints-floors.txt
 	touch $@
