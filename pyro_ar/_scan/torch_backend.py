@@ -22,8 +22,7 @@ class TorchBackend(Backend):
         every block.
         """
         size = math.isqrt(len(schema) - 1) + 1
-        ordered = [schema.variables[column] for column in schema.order.tolist()]
-        blocks = [ordered[k : k + size] for k in range(0, len(ordered), size)]
+        blocks = [schema.ordered[k : k + size] for k in range(0, len(schema), size)]
         output_index = schema.output_index(schema.order)
         input_weight = take(layer.input_weight, schema.input_index(schema.order), -2)
         output_weight = take(layer.output_weight, output_index, -2)

@@ -38,6 +38,7 @@ class Schema:
         self.names = tuple(names)
         self.order = np.array(order, dtype=np.int64)  # the column at each position
         self.rank = np.argsort(self.order)  # the position of each column
+        self.ordered = [self.variables[column] for column in order]  # the type at each position
         self.input_start = np.cumsum([0] + [v.inputs for v in variables], dtype=np.int64)
         self.output_start = np.cumsum([0] + [v.outputs for v in variables], dtype=np.int64)
         self.inputs = int(self.input_start[-1])
