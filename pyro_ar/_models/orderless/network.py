@@ -179,9 +179,11 @@ class Network(Chain):
         loc = own.restore(take(forecast.mean, slots[columns.cells]))
         scale = own.stretch(loc) * take(forecast.deviation, slots[columns.cells])
         if columns.schema.discrete.any():  # whole numbers are never known to less than a step
-            steps = loc.new_tensor([variable.resolution for variable in columns.schema])
+            resolutions = [variable.resolution for variable in columns.schema]
+            steps = torch.tensor(resolutions, dtype=loc.dtype, device=loc.device)
             scale = scale.hypot(steps / math.sqrt(12))
-        own_tails = loc.new_tensor([math.inf, 0]) if own.tails is None else own.tails
+        no_tails = torch.tensor([math.inf, 0], dtype=loc.dtype, device=loc.device)
+        own_tails = no_tails if own.tails is None else own.tails
         # The compression ends where a unit is as long as the column's own ever gets.
         reach = (own.scale * (1 + own_tails[..., 1]) / scale - 1).relu()
         tails = torch.stack([torch.full_like(reach, KNEE), reach], -1)
