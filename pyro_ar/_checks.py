@@ -150,6 +150,8 @@ def broadcast(what: str, *shapes: Sequence[int]) -> torch.Size:
     """Broadcast batch shapes."""
     if torch.jit.is_tracing():  # sizes are then tensors, which only torch can combine
         return torch.broadcast_shapes(*shapes)
+    if torch.compiler.is_compiling():  # older compilers fail on NumPy's function
+        return torch.broadcast_shapes(*shapes)
     if not any(shapes[1:]):
         return torch.Size(shapes[0])
     try:
