@@ -171,6 +171,8 @@ def test_another_processor_with_nowhere_to_cache():
     run(
         """
         import torch
+        from numba.core.caching import CacheImpl
+        CacheImpl._locator_classes = []  # finds no folder, as if none were writable
         from tests.scan.test_backends import *
         from pyro_ar._scan.kernels import scoring, simd
         module = randomize(ar.NADEModule(MIXED, hidden=45, activation="sigmoid"), 0.2)
@@ -180,7 +182,6 @@ def test_another_processor_with_nowhere_to_cache():
         assert simd.BYTES == 128 and scoring.forward.stats.cache_path is None
         """,
         NUMBA_CPU_NAME="generic",
-        NUMBA_CACHE_LOCATOR_CLASSES="ZipCacheLocator",  # finds no folder, as if none were writable
     )
 
 
