@@ -33,7 +33,7 @@ class TorchBackend(Backend):
             output_weight.split([sum(v.outputs for v in block) for block in blocks], -2),
             strict=True,
         )
-        recompute = torch.is_grad_enabled() and runtime.can_recompute()
+        recompute = torch.is_grad_enabled() and runtime.can_recompute() and not z.is_meta
         state = layer.hidden_bias
         results = []
         for piece in pieces:
