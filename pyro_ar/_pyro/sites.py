@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import biject_to
-from torch.distributions.constraints import MixtureSameFamilyConstraint
 
 from .._variables import Binary, Integer, Nominal, Real, Variable
 from .._variables.support import BoundedRows, RowSupport
@@ -120,8 +119,8 @@ def read_site(message: Any, components: int) -> Site:
 def base_support(message: Any) -> Any:
     """A site's constraint, without the wrappers that ``to_event`` and mixtures put around it."""
     support, mixed = message["fn"].support, False
-    while isinstance(support, constraints.independent | MixtureSameFamilyConstraint):
-        mixed = mixed or isinstance(support, MixtureSameFamilyConstraint)
+    while hasattr(support, "base_constraint"):
+        mixed = mixed or not isinstance(support, constraints.independent)
         support = support.base_constraint
     by_component = mixed and any(isinstance(v, Tensor) and v.dim() for v in vars(support).values())
     if by_component or constraints.is_dependent(support):
