@@ -30,6 +30,7 @@ nav:
       - benchmarks/networks.md
       - benchmarks/graphs.md
       - benchmarks/tables.md
+  - environments.md
   - compatibility.md
   - architecture.md
   - api.md

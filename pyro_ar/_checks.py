@@ -148,9 +148,7 @@ def ends_with(name: str, value: Tensor, shape: Sequence[int]) -> None:
 
 def broadcast(what: str, *shapes: Sequence[int]) -> torch.Size:
     """Broadcast batch shapes."""
-    if torch.jit.is_tracing():  # sizes are then tensors, which only torch can combine
-        return torch.broadcast_shapes(*shapes)
-    if torch.compiler.is_compiling():  # older compilers fail on NumPy's function
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # only torch can combine such sizes
         return torch.broadcast_shapes(*shapes)
     if not any(shapes[1:]):
         return torch.Size(shapes[0])

@@ -188,16 +188,20 @@ def _tempered(population: Population, wanted: Tensor, otherwise: Tensor) -> Tens
 
     They still undo the steering, so a mode that was steered to less is not lost for good.
     """
-    weight = otherwise
-    waiting = torch.ones_like(wanted, dtype=torch.bool)
-    for step in range(TEMPERATURES):
-        candidate = population.log_fit * 3.0**-step + population.log_debt
-        even = waiting & (_effective_share(candidate) >= wanted)
-        weight = normalized(candidate).where(even, weight)
-        waiting &= ~even
-        if not waiting.any():
+
+    def log_weight(power: Tensor) -> Tensor:
+        return population.log_fit * power + population.log_debt
+
+    power = torch.ones_like(population.log_fit[0])
+    for _ in range(TEMPERATURES):  # downwards, since too low a power leaves the debts uneven
+        found = _effective_share(log_weight(power)) >= wanted
+        if found.all():
             break
-    return weight
+        power = power.where(found, power / 3)
+    for step in range(1, 4):  # and back up as far as it goes
+        higher = (power * 3 ** (0.5**step)).clamp(max=1)
+        power = higher.where(_effective_share(log_weight(higher)) >= wanted, power)
+    return normalized(log_weight(power)).where(found, otherwise)
 
 
 def _flattened(log_weight: Tensor, wanted: Tensor) -> Tensor:
