@@ -1,0 +1,192 @@
+"""Reading a ``Quantity`` off a column's values."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from .grid import Listed
+from .quantity import Quantity
+from .variable import Variable
+
+MAX_DIGITS = 9
+FEW = 16  # values, up to which a column is taken to have no others
+MAX_LISTED = 256  # and so it is up to here, if they leave most of their steps empty
+SEEN_ONCE = 0.03  # the share of cells with a value of their own, above which more values may come
+MAX_SPIKES = 32
+MAX_PARTNERS = 6
+COMPARED_CELLS = 2**28  # in the search for partners
+REACH = 1e6  # spreads beyond the data, which stand for an open end
+
+NORMAL = NormalDist()
+
+
+class Tally(NamedTuple):
+    """A column's distinct values (V,), ascending, and how often each occurs."""
+
+    values: np.ndarray
+    counts: np.ndarray
+
+
+class Rounding(NamedTuple):
+    """How a column's values were rounded. The step is 0 if they were not."""
+
+    step: float = 0.0
+    digits: int = 0
+
+
+def survey(cells: np.ndarray, bounds: tuple[float, float] | None = None) -> Quantity:
+    """The type of finite float64 ``cells`` (N,), within their own range or within ``bounds``."""
+    rounding = _rounding(np.unique(cells))
+    if rounding.step:
+        cells = cells.round(rounding.digits) + 0.0
+    tally = Tally(*np.unique(cells, return_counts=True))
+    values = tally.values
+    spread = _spread(cells)
+    listed = bounds is None and _is_complete(tally, rounding.step)
+    low, high = values[0], values[-1]
+    if bounds is not None:
+        low, high = _widened(values, bounds, rounding, spread)
+    excess = _excess(tally, listed, rounding.step)
+    spikes = np.argsort(-excess, kind="stable")[: min(np.count_nonzero(excess), MAX_SPIKES)]
+    rest = tally.counts.astype(float)
+    rest[spikes] -= excess[spikes]
+    if listed:
+        knots, below = np.array(Listed(values.tolist()).edges), np.append(0, rest.cumsum())
+    else:
+        knots, below = _knots(Tally(values, rest), rounding.step, spread)
+
+    def beyond(end: int) -> float:
+        """As if half a cell had been seen there, spread as thinly as the whole range."""
+        width = (rounding.step or 1.0) / (values[-1] - values[0] + (rounding.step or spread))
+        thinning = 1 / len(values) if listed else min(width, 1.0)
+        heaped = listed or excess[end] > 0 or tally.counts[end] > 1
+        return math.log(0.5 / tally.counts[end]) + (math.log(thinning) if heaped else 0.0)
+
+    return Quantity(
+        low=float(low),
+        high=float(high),
+        knots=tuple(knots.tolist()),
+        scores=_normal_scores(below),
+        listed=tuple(values.tolist()) if listed else (),
+        step=0.0 if listed else rounding.step,
+        origin=float(values[len(values) // 2]),
+        digits=rounding.digits,
+        spikes=tuple(values[spikes].tolist()),
+        shares=tuple((excess[spikes] / (len(cells) + 1)).tolist()),
+        below=beyond(0),
+        above=beyond(-1),
+        between=math.log(0.5 / len(cells)),
+        spread=spread,
+    )
+
+
+def with_partners(variables: Sequence[Variable], x: np.ndarray) -> list[Variable]:
+    """The types of rows (N, D), with each quantity told which columns it often equals."""
+    quantities = {k: v for k, v in enumerate(variables) if isinstance(v, Quantity)}
+    columns = np.array(list(quantities), int)
+    rows = min(COMPARED_CELLS // max(len(columns), 1) ** 2, 10_000)
+    x = x[np.random.default_rng(0).permutation(len(x))[: max(rows, 1)]]
+    others = x[:, columns]
+    strangers = np.roll(others, 1, 0)  # which show how often cells are equal by chance
+    result = list(variables)
+    for column, variable in quantities.items():
+        cells = np.where(np.isin(x[:, column], variable.spikes), np.nan, x[:, column])[:, None]
+        equal = (cells == others).sum(0) * (columns != column)
+        often = equal >= 5 * (cells == strangers).sum(0) + max(10, 0.01 * len(x))
+        best = np.argsort(-equal * often, kind="stable")[: min(often.sum(), MAX_PARTNERS)]
+        result[column] = dataclasses.replace(variable, partners=tuple(columns[best].tolist()))
+    return result
+
+
+def _rounding(values: np.ndarray) -> Rounding:
+    """The fewest digits that write every value, and the greatest step that joins them."""
+    with np.errstate(over="ignore"):
+        single = bool((values.astype(np.float32) == values).all())
+    noise = 2.0**-23 if single else 2.0**-48  # relative
+    for digits in range(MAX_DIGITS + 1):
+        scaled = values * 10.0**digits
+        whole = scaled.round()
+        largest = np.abs(scaled).max()
+        exact = digits == 0 and largest < 2**52 and (scaled == whole).all()
+        if not exact and largest * noise > 0.01:  # any number would pass for a rounded one
+            break
+        if (np.abs(scaled - whole) <= noise * np.abs(scaled)).all():
+            stride = int(np.gcd.reduce(np.diff(whole.astype(np.int64)))) if len(values) > 3 else 1
+            return Rounding(max(stride, 1) / 10**digits, digits)
+    return Rounding()
+
+
+def _spread(cells: np.ndarray) -> float:
+    """A typical distance from the median, among the cells that have any."""
+    distances = np.abs(cells - np.median(cells))
+    return float(np.median(distances[distances > 0])) if distances.any() else 1.0
+
+
+def _is_complete(tally: Tally, step: float) -> bool:
+    """Whether the column seems to have shown every value that it can take (Good 1953)."""
+    values, counts = tally
+    if len(values) == 1:
+        return True
+    seen_once = (counts == 1).sum()
+    if len(values) <= FEW:
+        return bool(seen_once <= SEEN_ONCE * counts.sum())
+    sparse = not step or np.ptp(values) / step >= 2 * len(values)
+    covered = seen_once <= SEEN_ONCE * (counts.sum() - counts.max())
+    return bool(len(values) <= MAX_LISTED and sparse and covered)
+
+
+def _widened(
+    values: np.ndarray, bounds: tuple[float, float], rounding: Rounding, spread: float
+) -> tuple[float, float]:
+    """The outermost values within ``bounds``."""
+    below = min(values[0] - bounds[0], REACH * spread)
+    above = min(bounds[1] - values[-1], REACH * spread)
+    if not rounding.step:
+        return max(values[0] - below, bounds[0]), min(values[-1] + above, bounds[1])
+    below, above = np.floor(np.array([below, above]) / rounding.step + 1e-6) * rounding.step
+    return round(values[0] - below, rounding.digits), round(values[-1] + above, rounding.digits)
+
+
+def _excess(tally: Tally, listed: bool, step: float) -> np.ndarray:
+    """The cells (V,) by which each value stands out from its neighbours; 0 unless it is a spike."""
+    values, counts = tally
+    if listed and len(values) <= FEW:
+        return counts / 2
+    adjacent = np.ones(len(values) - 1, bool) if listed else np.diff(values) < 1.5 * step
+    before = np.append(0, counts[:-1] * adjacent)
+    after = np.append(counts[1:] * adjacent, 0)
+    neighbour = np.maximum(before, after)
+    stands_out = counts >= 2 * neighbour + 3 * np.sqrt(neighbour) + max(5, 1e-3 * counts.sum())
+    return np.where(stands_out, counts - (before + after) / 2 - 0.5, 0.0)
+
+
+def _knots(tally: Tally, step: float, spread: float) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers at evenly spaced normal scores, and how many cells lie below each."""
+    values, counts = tally
+    if len(values) == 1:
+        return values[0] + np.array([-spread, spread]), np.array([0, counts[0]])
+    total = counts.sum()
+    through = counts.cumsum()
+    outermost = NORMAL.inv_cdf(max(1 - 3 / total, 0.5))
+    levels = [NORMAL.cdf(z) for z in np.linspace(-outermost, outermost, int(2 * total ** (1 / 3)))]
+    chosen = np.unique([0, *np.searchsorted(through, total * np.array(levels)), len(values) - 1])
+    knots = [values[chosen]]
+    below = [through[chosen] - counts[chosen] / 2]
+    if step:  # a common value gets a bin of its own width
+        common = np.flatnonzero(counts >= max(20, total / 200))
+        light = ~np.isin(chosen, common)
+        first = ((values[common] - values[0]) / step).round()
+        knots = [knots[0][light], *(values[0] + (first + side) * step for side in (-0.5, 0.5))]
+        below = [below[0][light], (through - counts)[common], through[common]]
+    distinct, index = np.unique(np.concatenate(knots), return_index=True)
+    return distinct, np.concatenate(below)[index]
+
+
+def _normal_scores(below: np.ndarray) -> tuple[float, ...]:
+    """Half a cell more in each piece keeps the scores rising, and finite at the ends."""
+    below = below + 0.5 * np.arange(1, len(below) + 1)
+    return tuple(NORMAL.inv_cdf(level) for level in below / (below[-1] + below[0]))

@@ -1,0 +1,176 @@
+"""The private types of a table's columns, against sums, integrals and SciPy."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from pyro_ar._variables import Region, Uniforms, Units
+from pyro_ar._variables.pooled import Pooled
+from pyro_ar._variables.spiked import log_probs_together
+from pyro_ar._variables.survey import survey
+
+rng = np.random.default_rng(0)
+ZEROS = rng.random(600) < 0.6
+COLUMNS = {
+    "signs": rng.choice([-1.0, 1.0], 600),
+    "uneven": rng.choice(rng.normal(size=30), 600),
+    "ages": rng.normal(40, 9, 600).round(),
+    "money": np.where(ZEROS, 0, rng.gamma(2, 3, 600).round(2)),
+    "fives": 5 * rng.geometric(0.03, 600) + 1e9 + 2,
+    "smooth": rng.normal(size=600),
+    "spiked": np.where(ZEROS, 0, rng.gamma(2, 3, 600)),
+}
+ROUNDED = ["signs", "uneven", "ages", "money", "fives"]
+
+
+def number(x):
+    return torch.tensor(x, dtype=torch.float64)
+
+
+def conditional(name, rows=()):
+    cells = number(COLUMNS[name])
+    variable = survey(COLUMNS[name])
+    units = Units(cells.mean(), cells.std(), number([1.5, 2.0]))
+    noise = torch.randn(*rows, variable.outputs, generator=torch.Generator().manual_seed(1))
+    return variable.conditional(variable.start(units.standardize(cells)) + 0.5 * noise, units)
+
+
+def listing(name):
+    """Points and their masses: every value, or the spikes and a fine midpoint rule."""
+    d = conditional(name)
+    variable = d.variable
+    if name in ROUNDED:
+        steps = np.arange(variable.low, variable.high + variable.step / 2, variable.step or 1e9)
+        points = number(variable.listed or steps.round(2))
+        return points, d.log_prob(points).exp()
+    edges = torch.linspace(variable.low, variable.high, 40_001, dtype=torch.float64)
+    middles = (edges[1:] + edges[:-1]) / 2
+    spikes = number(variable.spikes)
+    masses = torch.cat([d.log_prob(spikes).exp(), d.log_prob(middles).exp() * edges.diff()])
+    points, order = torch.cat([spikes, middles]).sort()
+    return points, masses[order]
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (COLUMNS["signs"], {"listed": (-1, 1)}),
+        (COLUMNS["ages"], {"step": 1, "spikes": ()}),
+        (COLUMNS["money"], {"step": 0.01, "low": 0, "spikes": (0,)}),
+        (COLUMNS["money"].astype("float32").astype(float), {"step": 0.01, "spikes": (0,)}),
+        (COLUMNS["fives"], {"step": 5, "low": 1e9 + 7}),
+        (COLUMNS["smooth"], {"step": 0, "listed": (), "spikes": ()}),
+        (COLUMNS["smooth"].astype("float32").astype(float), {"step": 0}),
+        (COLUMNS["smooth"] * 1e-12, {"step": 0}),
+        (COLUMNS["spiked"], {"step": 0, "spikes": (0,)}),
+        (np.array([0.1 + 0.2, 0.3, 0.7] * 9), {"listed": (0.3, 0.7)}),
+    ],
+)
+def test_what_a_survey_finds(cells, expected):
+    assert {key: getattr(survey(cells), key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_masses_moments_and_quantiles_agree_with_a_listing(name):
+    d, (points, masses) = conditional(name), listing(name)
+    tolerance = 1e-9 if name in ROUNDED else 5e-4
+    assert float(masses.sum()) == pytest.approx(1, abs=tolerance)
+    some = slice(None, None, 1 + len(points) // 50)
+    assert_close(d.cdf(points[some]), masses.cumsum(0)[some], atol=tolerance, rtol=0)
+    mean = masses @ points / masses.sum()
+    std = float((masses @ (points - mean).square()).sqrt())
+    found = d.moments()
+    assert [found[0] - mean, found[1].sqrt()] == pytest.approx([0, std], abs=0.005 * std)
+    levels = number([0.03, 0.5, 0.9])
+    expected = points[torch.searchsorted(masses.cumsum(0), levels)]
+    assert_close(d.icdf(levels), expected, rtol=0, atol=0 if name in ROUNDED else 0.02 * std)
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.parametrize("levels", [(0, 1), (0.7, 0.95)])
+def test_draws_follow_the_masses_within_a_range(name, levels):
+    d, (points, masses) = conditional(name), listing(name)
+    low, high = number(np.quantile(COLUMNS[name], levels))
+    uniforms = Uniforms(*torch.rand(2, 4000, dtype=torch.float64))
+    drawn = d.draw(uniforms, None if levels == (0, 1) else Region(low, high))
+    assert low <= drawn.min() and drawn.max() <= high
+    assert name not in ROUNDED or torch.isin(drawn, points).all()
+    masses = masses * ((low <= points) & (points <= high))
+    observed = torch.searchsorted(drawn.sort().values, points, right=True) / len(drawn)
+    distance = (observed - masses.cumsum(0) / masses.sum()).abs().max()
+    assert distance < scipy.stats.kstwo.isf(0.001, len(drawn))
+
+
+@given(st.sampled_from(["uneven", "ages", "money"]), st.floats(-9, 70), st.floats(-9, 70))
+def test_any_range_has_the_mass_of_its_values(name, low, high):
+    points, masses = listing(name)
+    expected = masses[(low <= points) & (points <= high)].sum()
+    assert_close(conditional(name).log_mass_between(number(low), number(high)).exp(), expected)
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_number_beyond_the_range_scores_ever_lower_and_has_no_mass(name):
+    d = conditional(name)
+    for end, side in ((d.variable.low, -1), (d.variable.high, 1)):
+        x = end + side * number([0, 0.5, 3, 1e4, 1e300])
+        assert d.log_prob(x).isfinite().all() and (d.log_prob(x).diff() < 0).all()
+        assert (d.log_mass_between(x, x)[1:] == -math.inf).all()
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_batches_broadcast_and_gradients_are_finite(name):
+    d = conditional(name, (3,))
+    d.outputs.requires_grad_()
+    x = number(COLUMNS[name][:5, None])
+    terms = [d.log_prob(x), d.log_mass_between(x, number(math.inf))]
+    assert {term.shape for term in terms} == {(5, 3)} and d.moments()[0].shape == (3,)
+    (sum(terms).sum() + d.log_mass_between(x + 1e12, x).exp().sum()).backward()
+    assert d.outputs.grad.isfinite().all()
+
+
+@given(
+    st.lists(st.floats(-1e15, 1e15) | st.integers(-3, 3), min_size=1, max_size=40), st.booleans()
+)
+def test_any_column_can_be_scored_and_drawn(cells, repeated):
+    x = number(cells * (1 + 5 * repeated))
+    variable = survey(x.numpy())
+    units = Units(x.mean(), x.std(correction=0).clamp(min=1e-9))
+    d = variable.conditional(variable.start(units.standardize(x)), units)
+    drawn = d.draw(Uniforms(*torch.rand(2, 50, dtype=torch.float64)))
+    assert d.log_prob(x).isfinite().all() and variable.features(x).isfinite().all()
+    assert (variable.penalty(x, variable.grid.nearest(x)) == 0).all()
+    assert variable.low <= drawn.min() and drawn.max() <= variable.high
+
+
+def test_columns_score_together_as_they_do_alone():
+    alone = [conditional(name, (9,)) for name in COLUMNS]
+    x = number(np.stack([cells[:9] for cells in COLUMNS.values()], -1))
+    units = Units(*map(torch.stack, zip(*(d.units for d in alone), strict=True)))
+    found = log_probs_together([d.variable for d in alone], [d.outputs for d in alone], units, x)
+    assert_close(
+        found.T,
+        torch.stack([d.log_prob(own) for d, own in zip(alone, x.T, strict=True)]),
+        rtol=1e-5,
+        atol=1e-5,
+    )
+
+
+def test_declared_bounds_widen_the_range_and_keep_the_step():
+    variable = survey(COLUMNS["money"], (-0.015, math.inf))
+    assert (variable.low, variable.step, variable.spikes) == (-0.01, 0.01, (0,))
+    assert variable.high > 1e6
+
+
+def test_rare_labels_divide_one_share():
+    d = Pooled(2, (1, 3)).conditional(number([0.2, 0.4, 0.4]).log(), None)
+    expected = number([0.2, 0.4, 0.1, 0.3])
+    assert_close(d.log_probs().exp(), expected)
+    assert_close(d.log_prob(number([0, 1, 2, 3])).exp(), expected)
+    levels = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
+    assert_close(d.draw(Uniforms(levels, levels)).long().bincount() / number(1000), expected)
