@@ -21,8 +21,11 @@ from ._models.module import OPTIONAL, DensityModule, internals
 from ._models.nade import NADEModule
 from ._models.orderless import OrderlessNADEModule
 from ._models.rnade import RNADEModule
+from ._models.tabular import TableModule
 from ._networks.module import BayesianNetworkModule
 from ._variables import Binary, Integer, Nominal, Real, Variable
+from ._variables.pooled import Pooled
+from ._variables.quantity import Quantity
 
 FORMAT_VERSION = 1
 KEY = "pyro_ar"
@@ -33,10 +36,13 @@ CLASSES = {
         Nominal,
         Real,
         Integer,
+        Quantity,
+        Pooled,
         FVSBNModule,
         NADEModule,
         RNADEModule,
         OrderlessNADEModule,
+        TableModule,
         BayesianNetworkModule,
         EnsembleModule,
     )

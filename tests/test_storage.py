@@ -86,7 +86,7 @@ def test_a_loaded_table_is_identical(edges, file):
     assert (loaded.score_samples(pets()) == table.score_samples(pets())).all()
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "table", "table-network"])
+@pytest.mark.parametrize("kind", [*KINDS, "table", "table-network", "table-raw"])
 def test_files_of_format_1_still_load(kind):
     """Never rewrite these files: they stand for what users have stored."""
     model = ar.load(SAVED / f"1-{kind}.safetensors")

@@ -1,100 +1,143 @@
-"""One column of a table: its variable type, and how its cells become numbers and back."""
+"""What every kind of column offers: its types, and its cells as numbers and back."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
 from .._variables import Variable
 from . import values
 
 
+class Reading(NamedTuple):
+    """Cells of any kind, as a model can take them. The arrays have one shape."""
+
+    x: np.ndarray  # the nearest that the model knows, and NaN where it knows nothing like it
+    penalty: np.ndarray  # what to add to the score for that; below 0 only in a novel cell
+
+
+class Limits(NamedTuple):
+    """What a question says of a cell: an inclusive range, or some allowed values."""
+
+    low: float = math.nan
+    high: float = math.nan
+    allowed: list[float] | None = None
+
+
+class Marginal(Protocol):
+    """One column's distribution in each of N rows."""
+
+    def probs(self) -> Tensor:
+        """Of each code (N, K)."""
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and the variance (N,)."""
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """(N, Q)."""
+
+
 @dataclass(frozen=True)
-class Column:
+class Column(ABC):
+    """One column of a fitted table."""
+
     name: Any
-    variable: Variable
     dtype: Any  # as it was in training
-    labels: list[Any] | None  # the value of each code; None for a numeric column
+    type: Variable  # as ``types_`` shows it
+    variable: Variable  # as the module has it, which may be finer
+    seen: int  # known cells in training
 
+    @abstractmethod
     def encode(self, series: pd.Series) -> np.ndarray:
-        """The cells as float64 (N,), with NaN where they are missing."""
-        codes, found = values.distinct(series)
-        numbers = self._codes(found) if self.labels is not None else self._numbers(found)
-        return np.append(numbers, math.nan)[codes]
+        """The cells as float64 (N,), with NaN where they are missing. A novel cell may raise."""
 
-    def decode(self, x: np.ndarray, dtype: Any) -> np.ndarray:
-        """Numbers (N,) as objects that fit ``dtype``, with None for NaN."""
-        cells, known = np.full(len(x), None), ~np.isnan(x)
-        if self.labels is not None:
-            cells[known] = np.fromiter(self.labels, object)[x[known].astype(int)]
-        elif (limits := values.limits(dtype)) or self.variable.discrete:
-            cells[known] = [int(n) for n in x[known].round().clip(*limits or (-math.inf, math.inf))]
-        else:
-            cells[known] = x[known].tolist()
-        return cells
+    @abstractmethod
+    def read(self, series: pd.Series) -> Reading:
+        """The cells (N,), however novel."""
+
+    @abstractmethod
+    def objects(self, x: np.ndarray, dtype: Any) -> Sequence[Any] | np.ndarray:
+        """Numbers (N,) without NaN as cells that fit ``dtype``."""
+
+    @abstractmethod
+    def between(self, interval: pd.Interval) -> Limits:
+        """What it means for a cell to lie in an interval."""
+
+    @abstractmethod
+    def guess(self, marginal: Marginal) -> Tensor:
+        """The value (N,) with which to fill each hole."""
+
+    @abstractmethod
+    def summary(self, marginal: Marginal, levels: Sequence[float]) -> pd.DataFrame:
+        """The answer to a query, with a row for each of N questions."""
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether floats can hold its cells."""
+        return False
+
+    def decode(self, x: np.ndarray) -> pd.Series:
+        """Numbers (N,) as a series of the training dtype, or the nearest that has missing cells."""
+        cells = np.full(len(x), None)
+        known = ~np.isnan(x)
+        cells[known] = self.objects(x[known], self.dtype)
+        return values.to_dtype(cells, self.dtype)
 
     def fill(self, series: pd.Series, x: np.ndarray) -> pd.Series:
         """The series, on a fresh index, with its missing cells taken from ``x`` (N,)."""
-        cells = series.to_numpy(dtype=object, copy=True)
-        if not (missing := pd.isna(cells)).any():
+        missing = series.isna().to_numpy()
+        if not missing.any():
             return series.reset_index(drop=True)
-        # The dtype of an empty column is an accident, unless it can hold what the column means.
-        numeric = self.labels is None or all(map(values.is_number, self.labels))
-        holds = (
-            pd.api.types.is_float_dtype(series.dtype)
-            if numeric
-            else isinstance(series.dtype, type(self.dtype)) and series.dtype == self.dtype
-        )
-        dtype = series.dtype if holds or not missing.all() else self.dtype
-        cells[missing] = self.decode(x[missing], dtype)
+        dtype = self._filled_dtype(series.dtype, empty=bool(missing.all()))
+        cells = series.to_numpy(dtype=object, copy=True)
+        cells[missing] = self.objects(x[missing], dtype)
         return values.to_dtype(cells, dtype)
 
-    def _codes(self, found: list[Any]) -> list[float]:
-        code = {label: float(k) for k, label in enumerate(self.labels or ())}
-        for value in found:
-            if value not in code:
-                known = ", ".join(map(repr, list(code)[:8])) + ", ..." * (len(code) > 8)
-                raise ValueError(
-                    f"column {self.name!r} has the unseen label {value!r}, where fit saw {known}; "
-                    "correct it, set it to NaN, or refit with it among the categories of a "
-                    "categorical dtype or with types="
-                )
-        return [code[value] for value in found]
-
-    def _numbers(self, found: list[Any]) -> np.ndarray:
-        for value in found:
-            if not values.is_number(value):
-                raise ValueError(
-                    f"column {self.name!r} is numeric but holds {value!r}; convert text with "
-                    "pd.to_numeric, and write missing cells as NaN"
-                )
-        numbers = np.array(found, dtype=float)
-        if not (valid := self.variable.contains(torch.from_numpy(numbers)).numpy()).all():
+    def limits(self, cell: Any) -> Limits | None:
+        """What an interval, a list or a set says of this column. None for a plain value."""
+        if isinstance(cell, pd.Interval):
+            return self.between(cell)
+        if not pd.api.types.is_list_like(cell):
+            return None
+        allowed = self.encode(self.series(*cell))
+        if not len(allowed) or np.isnan(allowed).any():
             raise ValueError(
-                f"column {self.name!r} holds {numbers[~valid][0]:.15g}, expected "
-                f"{self.variable.expects()}; correct it, set it to NaN, or fit with a wider type "
-                "in types="
+                f"column {self.name!r} was given {cell!r}, expected at least one value, and none "
+                "that is missing"
             )
-        return numbers
+        return Limits(allowed=allowed.tolist())
+
+    def require_point_masses(self) -> None:
+        """Refuse to ask for the probability of a single value where none has any."""
+        if not self.variable.has_point_masses:
+            raise ValueError(
+                f"no single value of column {self.name!r} has any probability, since its numbers "
+                "are not rounded; give a pd.Interval"
+            )
+
+    def series(self, *cells: Any) -> pd.Series:
+        """Some loose cells as a series of this column."""
+        return pd.Series(cells, dtype=object, name=self.name)
 
     def dump(self) -> dict[str, Any]:
-        labels = (
-            None if self.labels is None else [values.dump_label(label) for label in self.labels]
-        )
-        return {"name": self.name, "dtype": values.dump_dtype(self.dtype), "labels": labels}
+        """What a saved file holds beside the module's variable."""
+        dtype = values.dump_dtype(self.dtype)
+        return {"name": self.name, "dtype": dtype, "type": self.type, "seen": self.seen}
 
-    @classmethod
-    def load(cls, data: dict[str, Any], variable: Variable) -> Self:
-        labels = (
-            None
-            if data["labels"] is None
-            else [values.load_label(label) for label in data["labels"]]
-        )
-        if len(labels or ()) != (0 if variable.scaled else variable.states):
-            raise ValueError(
-                f"the labels of column {data['name']!r} do not match its type, {variable}"
-            )
-        return cls(data["name"], variable, values.load_dtype(data["dtype"]), labels)
+    def _filled_dtype(self, dtype: Any, empty: bool) -> Any:
+        if isinstance(dtype, pd.CategoricalDtype) and isinstance(self.dtype, pd.CategoricalDtype):
+            return values.merged_categories(self.dtype, dtype)
+        # The dtype of an empty column is an accident, unless it can hold what the column means.
+        if empty and not (self.is_numeric and pd.api.types.is_float_dtype(dtype)):
+            return self.dtype
+        return dtype
+
+
+def surprise(seen: int) -> float:
+    """The log-probability of something that none of so many cells was: half a cell's share."""
+    return math.log(0.5 / (seen + 1))

@@ -1,76 +1,80 @@
 """A scikit-learn estimator over the modules, with DataFrames in and out."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.base import BaseEstimator, DensityMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
 from .. import _checks as checks
-from .._evidence import Cells as Known
-from .._inference.answers import PARTICLES, Answers
-from .._inference.marginal import evidence_solvers, log_marginal
-from .._inference.particles import Sampler
-from .._inference.posterior import warn_of_low_ess
-from .._models.base import Density, joint_of
 from .._models.inputs import checked_rows
 from .._models.module import AutoregressiveModule, internals
-from .._models.nade import NADEModule
-from .._models.parameters import drawing_from
-from .._networks.distribution import BayesianNetwork
 from .._networks.module import BayesianNetworkModule
-from .._training.fit import train
 from .._training.settings import Options
 from .._variables import Noise, Variable
-from . import values
-from .column import Column
-from .infer import infer
+from . import frames
+from .answers import Answers
+from .holes import Holes
+from .layout import Layout
+from .questions import Given, Question, intervened, read_given, read_levels, read_row
+from .training import Training
 
-Cells = Mapping[Any, Any] | None
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
-class TableDensity(DensityMixin, BaseEstimator):
-    """The joint density of a DataFrame's labels, counts and measurements, holes and all.
+class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEstimator):
+    """The joint density of a table's labels, numbers and dates, holes and all.
 
-    It fits a mixed NADE, or a Bayesian network if given ``edges``. Columns are matched by name,
-    and results keep the user's labels, dtypes, index and column order.
+    It fits an orderless NADE, or a Bayesian network if given ``edges``. Columns are matched by
+    name, and results keep the user's labels, dtypes, index and column order. An array (N, D) is
+    matched by position.
 
     Args:
-        edges: ``(parent, child)`` pairs of columns.
+        edges: ``(parent, child)`` pairs of columns, or ``"learn"``.
         types: For some columns, a variable type or one of ``"binary"``, ``"nominal"``,
-            ``"integer"`` and ``"real"``. The rest are inferred.
+            ``"integer"``, ``"real"``, ``"date"`` and ``"ignore"``. The rest are inferred.
         conditionals: With ``edges``, as for ``BayesianNetworkModule``.
         hidden: The number of hidden units; None for 256, or 64 in each node with ``edges``.
         epochs: As for ``fit``.
         l1: As for ``fit``.
-        particles: For each row that scoring or imputing cannot sum exactly.
+        particles: For each row of a frame whose answer has to be estimated.
         random_state: Seeds ``fit`` and ``sample``.
-        progress: Whether ``fit`` shows a progress bar.
+        progress: Whether ``fit`` shows a progress bar. By default it does so on a terminal or in a
+            notebook.
 
     Attributes:
-        types_: Each column's variable type.
-        module_: The fitted module, in float64. ``encode`` and ``decode`` translate for it.
+        types_: Each modelled column's variable type.
+        ignored_: The columns that the model leaves out.
+        edges_: The network's ``(parent, child)`` pairs, or None without ``edges``.
+        module_: The fitted module, in float64. ``encode`` and ``decode`` translate for it. Its
+            ``variables`` may be finer than ``types_``.
 
     Examples:
         >>> import pandas as pd
         >>> df = pd.DataFrame({"pet": ["cat", "dog"] * 50, "legs": 4, "tricks": [0, 7, 1, 9] * 25})
-        >>> table = ar.TableDensity(epochs=100, random_state=0).fit(df)
+        >>> table = ar.TableDensity(epochs=25, random_state=0).fit(df)
         >>> table.query("pet", given={"tricks": 9}).idxmax()
         'dog'
+        >>> table.probability({"pet": "cat"}, given={"tricks": pd.Interval(0, 5, "both")}) > 0.9
+        True
     """
 
     module_: AutoregressiveModule
     types_: dict[Any, Variable]
+    ignored_: list[Any]
+    edges_: list[tuple[Any, Any]] | None
 
     def __init__(
         self,
         *,
-        edges: Sequence[tuple[Any, Any]] | None = None,
+        edges: Sequence[tuple[Any, Any]] | str | None = None,
         types: Mapping[Any, Variable | str] | None = None,
         conditionals: Mapping[Any, str] | None = None,
         hidden: int | None = None,
@@ -78,258 +82,236 @@ class TableDensity(DensityMixin, BaseEstimator):
         l1: float | Sequence[float] | None = None,
         particles: int = 500,
         random_state: Any = None,
-        progress: bool = False,
+        progress: bool | None = None,
     ) -> None:
-        self.edges, self.types, self.conditionals = edges, types, conditionals
-        self.hidden, self.epochs, self.l1 = hidden, epochs, l1
-        self.particles, self.random_state, self.progress = particles, random_state, progress
+        self.edges = edges
+        self.types = types
+        self.conditionals = conditionals
+        self.hidden = hidden
+        self.epochs = epochs
+        self.l1 = l1
+        self.particles = particles
+        self.random_state = random_state
+        self.progress = progress
 
-    def fit(self, df: pd.DataFrame, y: Any = None) -> Self:
-        """Infer the types and fit the model. ``y`` is ignored."""
-        checks.whole("particles", self.particles, 0)
-        _check_frame(df, ())
-        if not df.size:
-            raise ValueError(f"too few rows or columns to fit: the frame has shape {df.shape}")
-        types = _mapping("types", self.types, df.columns)
-        columns = [infer(name, df.iloc[:, k], types.get(name)) for k, name in enumerate(df.columns)]
-        x = _encode(columns, df)
-        x = x[~x.isnan().all(-1)]  # empty rows say nothing, and should not even move the split
+    def fit(self, df: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+        """Infer the types and fit the model. Ctrl-C leaves the table with the best model so far.
+
+        Args:
+            df: A DataFrame, or an array (N, D).
+            y: Ignored.
+            sample_weight: (N,), where a weight of 2 counts a row twice and 0 leaves it out.
+        """
+        checks.size("particles", self.particles, 0)
+        if self.edges is None and self.conditionals:
+            raise ValueError("conditionals needs edges: a NADE has no nodes")
+        df, weights = frames.training_rows(df, sample_weight)
+        layout = Layout.infer(df, self.types)
+        x = layout.encode(df)
+        used = ~np.isnan(x).all(-1)  # empty rows say nothing, and should not even move the split
+        x = x[used]
+        weights = None if weights is None else weights[used]
         noise = Noise(self._seed(None))
-        with drawing_from(noise):
-            module = self._module(columns).double()
-        train(module, x, Options(epochs=self.epochs, l1=self.l1, progress=self.progress), noise)
-        return self._adopt(columns, module)
+        holes = Holes.fit(x, layout.variables, weights, noise.next_seed())
+        progress = _is_interactive() if self.progress is None else self.progress
+        options = Options(epochs=self.epochs, l1=self.l1, progress=progress)
+        keep = functools.partial(self._adopt, layout, holes)
+        training = Training(layout, x, weights, options, self.hidden, noise, keep)
+        if self.edges is None:
+            training.orderless(holes.informative)
+        else:
+            training.network(self.edges, self.conditionals)
+        return self
 
-    def score_samples(self, df: pd.DataFrame) -> np.ndarray:
-        """Each row's log-density (N,), with its missing cells integrated out."""
-        return self._marginal(self.encode(df)).numpy()
+    def score_samples(self, df: Any) -> np.ndarray:
+        """The log-density (N,) of each row's known cells, plus a penalty for each novel one."""
+        df = self._frame(df)
+        x, penalty = self._layout.read(df)
+        return self._answers().scores(x) + penalty.sum(-1)
 
-    def score(self, df: pd.DataFrame, y: Any = None) -> float:
+    def score(self, df: Any, y: Any = None) -> float:
         """The mean of ``score_samples``. ``y`` is ignored."""
         if not len(scores := self.score_samples(df)):
             raise ValueError("the frame has no rows to score")
         return float(scores.mean())
 
-    @torch.no_grad()
-    def explain(self, df: pd.DataFrame) -> pd.DataFrame:
-        """Each cell's log-probability given the known cells before it in the model's order.
+    def explain(self, df: Any, *, against: str = "earlier") -> pd.DataFrame:
+        """Each cell's log-probability, with NaN for a hole.
 
-        Missing cells are NaN, and each row sums to its ``score_samples``.
+        Args:
+            df: The rows.
+            against: ``"earlier"`` for each cell given the known ones before it in the model's
+                order, so that a row sums to its ``score_samples``; ``"others"`` for each cell
+                given all the row's other known cells.
         """
-        x = self.encode(df)
-        terms, holed = torch.empty_like(x), x.isnan().any(-1)
-        terms[~holed] = self.module_().log_prob_by_variable(x[~holed])
-        order = self.module_.order
-        prefix, totals = x[holed], [self._marginal(x)[holed]]
-        for column in order.flip(0):  # hide one more cell each time
-            changed = ~prefix[:, column].isnan()
-            prefix[:, column] = math.nan
-            totals.append(totals[-1].masked_scatter(changed, self._marginal(prefix[changed])))
-        terms[holed] = torch.stack(totals[::-1], -1).diff()[:, order.argsort()]
-        frame = pd.DataFrame(terms.masked_fill(x.isnan(), math.nan).numpy(), df.index, self._names)
+        checks.choice("against", against, ("earlier", "others"))
+        df = self._frame(df)
+        x, penalty = self._layout.read(df)
+        terms = self._answers().terms(x, against) + penalty
+        terms[np.isnan(x) & (penalty == 0)] = math.nan
+        frame = pd.DataFrame(terms, df.index, pd.Index(self._layout.modelled))
         return frame[[name for name in df.columns if name in self.types_]]
 
-    def impute(self, df: pd.DataFrame) -> pd.DataFrame:
+    def impute(self, df: Any) -> Any:
         """A copy with each hole filled by its most probable label or its conditional mean.
 
-        Means are rounded in whole-number columns. Known cells come back exactly.
+        A mean is moved to the nearest value that its column can take. All other cells come back
+        exactly, and an array comes back as an array.
         """
-        x = self.encode(df)
-        holed = x.isnan().any(-1)
-        answer = _answers(self.module_(), x[holed], self.particles, Noise(0, shared=True))
-        x[holed] = answer.mean_and_variance()[0].where(x[holed].isnan(), x[holed])
-        result = df.reset_index(drop=True).copy()
-        for k, column in enumerate(self._columns):
-            if column.labels is not None:
-                x[holed, k] = answer.probs(k).argmax(-1).to(x.dtype)
-            result[column.name] = column.fill(df[column.name], x[:, k].numpy())
-        return result.set_axis(df.index)
+        frame = self._frame(df)
+        x = self._layout.read(frame).x
+        holed = frame[self._layout.modelled].isna().to_numpy().any(-1)
+        x[holed] = self._answers().filled(x[holed])
+        result = frame.reset_index(drop=True).copy()
+        for k, column in enumerate(self._layout.columns):
+            result[column.name] = column.fill(frame[column.name], x[:, k])
+        return result.set_axis(frame.index) if isinstance(df, pd.DataFrame) else result.to_numpy()
+
+    def transform(self, df: Any) -> Any:
+        """``impute`` as a step of a ``Pipeline``: the training columns, in their order."""
+        filled = self.impute(df)
+        return (
+            filled.reindex(columns=self._layout.names) if isinstance(df, pd.DataFrame) else filled
+        )
 
     def sample(
-        self, n: int = 1, given: Cells = None, *, do: Cells = None, random_state: Any = None
+        self,
+        n: int = 1,
+        given: Given = None,
+        *,
+        do: Given = None,
+        holes: bool = False,
+        random_state: Any = None,
     ) -> pd.DataFrame:
-        """Draw ``n`` rows that have the ``given`` cells, under the intervention ``do``.
+        """Draw new rows.
 
-        As in scikit-learn, an integer ``random_state``, here or on the estimator, repeats the rows.
+        Args:
+            n: How many.
+            given: Maps some columns to a value, a ``pd.Interval``, or a list or set of values. A
+                DataFrame gets ``n`` completions of each of its rows, indexed by (draw, index).
+            do: With ``edges``, the values at which an intervention holds some columns.
+            holes: Whether to leave cells out as the training rows did. Given cells stay.
+            random_state: An integer, here or on the estimator, repeats the rows.
         """
         count = checks.whole("n", n, 0)
-        d, evidence = self._question(given, do)
+        holes = checks.flag("holes", holes)
+        question, answers = self._ask(given, do)
         noise = Noise(self._seed(random_state))
-        if evidence.isnan().all():
-            return self.decode(joint_of(d).sample(torch.Size([count]), noise))
-        return self.decode(_answers(d, evidence, None, noise).sample(count, noise)[:, 0])
+        x = answers.sample(question, count, noise)
+        rows = x.reshape(-1, x.shape[-1])
+        if holes:
+            if self._holes is None:
+                raise ValueError("this table's file has no record of its holes; fit it again")
+            missing = self._holes.draw(rows, noise.next_seed()).reshape(x.shape)
+            x[missing & ~answers.fixed(question)] = math.nan
+        frame = self._layout.decode(rows)
+        if question.index is None:
+            return frame
+        return frame.set_axis(frames.by_draw(count, question.index))
 
-    def query(self, column: Any, given: Cells = None, *, do: Cells = None) -> pd.Series:
-        """A column's distribution, given some cells and under the intervention ``do``.
+    def query(
+        self,
+        column: Any,
+        given: Given = None,
+        *,
+        do: Given = None,
+        quantiles: Sequence[float] = QUANTILES,
+    ) -> pd.Series | pd.DataFrame:
+        """A column's distribution. ``given`` and ``do`` are as for ``sample``.
 
         Returns:
-            For a label column, the probability of each label. For a numeric one, its ``mean``,
-            ``std`` and the quantiles ``5%``, ``25%``, ``50%``, ``75%`` and ``95%``.
+            For a column of labels, the probability of each. For any other, its ``mean``, its
+            ``std`` and the ``quantiles``, named like ``5%``. Where ``given`` is a DataFrame, a
+            frame with its index, in which each row has the answer for that row's other cells.
         """
-        d, evidence = self._question(given, do)
-        _mapping("query", {column: None}, self.types_)
-        k = list(self.types_).index(column)
-        noise = Noise(0)
-        answer = _answers(d, evidence, None, noise)
-        if (labels := self._columns[k].labels) is not None:
-            return pd.Series(answer.probs(k)[0].numpy(), pd.Index(labels), name=column)
-        draws = pd.Series(answer.sample(PARTICLES, noise)[:, 0, k].numpy(), name=column)
-        return draws.describe([0.05, 0.25, 0.5, 0.75, 0.95]).drop(["count", "min", "max"])
+        question, answers = self._ask(given, do, without=column)
+        position = self._layout.position("query", column)
+        summary = answers.summary(question, position, read_levels(quantiles))
+        if question.index is None:
+            return summary.iloc[0].rename(column)
+        return summary.set_axis(question.index)
 
-    def encode(self, df: pd.DataFrame) -> Tensor:
-        """The frame as rows (N, D) for ``module_``, with NaN in the missing cells."""
-        check_is_fitted(self)
-        _check_frame(df, self.types_)
-        return _encode(self._columns, df)
+    def probability(self, event: Given, given: Given = None, *, do: Given = None) -> Any:
+        """The probability that a row has all the values, intervals and sets in ``event``.
+
+        ``given`` and ``do`` are as for ``sample``. The result is a float or, where ``given`` is a
+        DataFrame, a Series with its index.
+        """
+        question, answers = self._ask(given, do)
+        found = answers.probability(question, read_row(self._layout, "event", event)[0])
+        if question.index is None:
+            return float(found[0])
+        return pd.Series(found, question.index, name="probability")
+
+    def encode(self, df: Any) -> Tensor:
+        """The modelled columns as rows (N, D) for ``module_``, with NaN in the missing cells."""
+        frame = self._frame(df)
+        return torch.from_numpy(self._layout.encode(frame))
 
     def decode(self, x: Tensor) -> pd.DataFrame:
         """Rows (N, D) of ``module_`` as a frame with the training labels and dtypes."""
         check_is_fitted(self)
-        schema = internals(self.module_).schema
-        rows = checked_rows("x", x, schema, self.module_.scale).numpy(force=True)
-        cells = [
-            values.to_dtype(c.decode(rows[:, k], c.dtype), c.dtype)
-            for k, c in enumerate(self._columns)
-        ]
-        return pd.concat(cells, axis=1).set_axis(self._names, axis=1)
+        rows = checked_rows("x", x, internals(self.module_).schema, self.module_.scale)
+        return self._layout.decode(rows.numpy(force=True))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.string = True
         return tags
 
-    @property
-    def _names(self) -> pd.Index:
-        return pd.Index(list(self.types_))
-
-    def _module(self, columns: list[Column]) -> AutoregressiveModule:
-        options: dict[str, Any] = {} if self.hidden is None else {"hidden": self.hidden}
-        if self.edges is None:
-            if self.conditionals:
-                raise ValueError("conditionals needs edges: a NADE has no nodes")
-            # Labels come first, so that a missing number more often trails and drops out exactly.
-            order = sorted(range(len(columns)), key=lambda k: columns[k].labels is None)
-            options.setdefault("hidden", 256)
-            return NADEModule([column.variable for column in columns], order=order, **options)
-        variables = {str(column.name): column.variable for column in columns}
-        if len(variables) < len(columns):
-            raise ValueError(
-                "two columns have the same name once they are written as strings; rename one"
-            )
-        edges: Any = [
-            tuple(map(str, edge)) if isinstance(edge, tuple | list) else edge for edge in self.edges
-        ]
-        kinds = _mapping("conditionals", self.conditionals, [column.name for column in columns])
-        return BayesianNetworkModule(
-            variables, edges, conditionals={str(n): k for n, k in kinds.items()}, **options
-        )
-
-    def _adopt(self, columns: list[Column], module: AutoregressiveModule) -> Self:
-        self._columns, self.module_ = columns, module
-        self.types_ = {column.name: column.variable for column in columns}
-        self.n_features_in_ = len(columns)
+    def _adopt(self, layout: Layout, holes: Holes | None, module: AutoregressiveModule) -> Self:
+        self._layout = layout.with_variables(module.variables)
+        self._holes = holes
+        self.module_ = module
+        self.types_ = {column.name: column.type for column in layout.columns}
+        self.ignored_ = layout.ignored
+        self.edges_ = None
+        if isinstance(module, BayesianNetworkModule):
+            names = dict(zip(module.names, layout.modelled, strict=True))
+            self.edges_ = [(names[parent], names[child]) for parent, child in module.edges]
+        self.n_features_in_ = len(layout.names)
+        self.__dict__.pop("feature_names_in_", None)
+        if all(isinstance(name, str) for name in layout.names):
+            self.feature_names_in_ = np.array(layout.names, dtype=object)
         return self
 
     def _seed(self, random_state: Any) -> int:
-        return int(
-            check_random_state(self.random_state if random_state is None else random_state).randint(
-                2**31
-            )
-        )
+        source = self.random_state if random_state is None else random_state
+        return int(check_random_state(source).randint(2**31))
 
-    @torch.no_grad()
-    def _marginal(self, x: Tensor) -> Tensor:
-        joint = joint_of(self.module_())
-        solvers = evidence_solvers(Sampler(self.particles))
-        noise = Noise(0, shared=True)
-        parts = [log_marginal(joint, Known(part), solvers, noise) for part in x.split(8192)]
-        return torch.cat([part.log_prob for part in parts])
-
-    def _question(self, given: Cells, do: Cells) -> tuple[Density, Tensor]:
-        """The distribution under an intervention, and one row of evidence."""
+    def _frame(self, data: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        d, (evidence, forced) = (
-            self.module_(),
-            (self._row(*pair) for pair in (("given", given), ("do", do))),
-        )
-        if do:
-            if not isinstance(d, BayesianNetwork):
-                raise ValueError("do needs a causal graph; fit with edges=[(cause, effect), ...]")
-            d = d.do(
-                {
-                    name: value
-                    for name, value, column in zip(d.names, forced, self.types_, strict=True)
-                    if column in do
-                }
-            )
-            if clash := [
-                name
-                for name, gap in zip(self.types_, evidence - forced, strict=True)
-                if gap.abs() > 0
-            ]:
-                raise ValueError(f"column {clash[0]!r} has one value in given and another in do")
-        return d, evidence
+        return self._layout.frame(data)
 
-    def _row(self, argument: str, cells: Cells) -> Tensor:
-        cells = _mapping(argument, cells, self.types_)
-        encoded = [
-            c.encode(pd.Series([cells.get(c.name)], dtype=object, name=c.name))
-            for c in self._columns
-        ]
-        return torch.from_numpy(np.concatenate(encoded))
+    def _answers(self) -> Answers:
+        return Answers(self._layout, self.module_(), self.particles)
+
+    def _ask(self, given: Given, do: Given, without: Any = None) -> tuple[Question, Answers]:
+        check_is_fitted(self)
+        question = read_given(self._layout, given, without)
+        d = intervened(self.module_(), self._layout, do, question)
+        return question, Answers(self._layout, d, self.particles)
 
     def _config(self) -> dict[str, Any]:
         check_is_fitted(self)
         params = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState):
             params["random_state"] = None
-        return {
-            "params": params,
-            "columns": [column.dump() for column in self._columns],
-            "module": self.module_,
-        }
+        holes = None if self._holes is None else self._holes.dump()
+        return {"params": params, **self._layout.dump(), "holes": holes, "module": self.module_}
 
     @classmethod
     def _restore(
-        cls, params: dict[str, Any], columns: list[Any], module: AutoregressiveModule
+        cls,
+        params: dict[str, Any],
+        columns: list[Any],
+        module: AutoregressiveModule,
+        ignored: Sequence[Any] = (),
+        holes: Sequence[Any] | None = None,
     ) -> Self:
-        loaded = [Column.load(*pair) for pair in zip(columns, module.variables, strict=True)]
-        return cls(**params)._adopt(loaded, module)
+        layout = Layout.load(columns, ignored, module.variables)
+        return cls(**params)._adopt(layout, None if holes is None else Holes.load(*holes), module)
 
 
-def _answers(d: Density, evidence: Tensor, particles: int | None, noise: Noise) -> Answers:
-    answers = Answers(joint_of(d), Known(evidence), particles, noise)
-    warn_of_low_ess(answers.ess)
-    return answers
-
-
-def _encode(columns: list[Column], df: pd.DataFrame) -> Tensor:
-    return torch.from_numpy(np.stack([column.encode(df[column.name]) for column in columns], -1))
-
-
-def _check_frame(df: Any, needed: Iterable[Any]) -> None:
-    if not isinstance(df, pd.DataFrame):
-        raise TypeError(f"expected a pandas DataFrame, found {type(df).__name__}")
-    if df.columns.has_duplicates:
-        raise ValueError(
-            f"column {df.columns[df.columns.duplicated()].tolist()[0]!r} is repeated; rename or "
-            "drop one"
-        )
-    if absent := [name for name in needed if name not in df.columns]:
-        raise ValueError(
-            f"column {absent[0]!r} is missing from the frame; add it, filled with NaN if it is "
-            "unknown"
-        )
-
-
-def _mapping(argument: str, mapping: Any, columns: Any) -> Mapping[Any, Any]:
-    """Check an argument that is keyed by column."""
-    if not isinstance(mapping, Mapping | None):
-        raise TypeError(
-            f"{argument} must be a dict keyed by column, found {type(mapping).__name__}"
-        )
-    if unknown := [name for name in mapping or () if name not in columns]:
-        raise ValueError(
-            f"{argument} names the unknown column {unknown[0]!r}; the columns are {list(columns)}"
-        )
-    return mapping or {}
+def _is_interactive() -> bool:
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())

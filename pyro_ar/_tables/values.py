@@ -1,6 +1,7 @@
 """Between pandas's many dtypes and plain Python values."""
 
 import contextlib
+import datetime
 import decimal
 import math
 import numbers
@@ -23,7 +24,7 @@ def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
 
 def plain(value: Any) -> Any:
     """A Python scalar; an ``int`` if it is whole, since a hole turns integers into floats."""
-    if isinstance(value, np.number | np.bool_ | np.str_):
+    if isinstance(value, np.number | np.bool_ | np.str_) and not isinstance(value, np.timedelta64):
         value = value.item()
     if isinstance(value, decimal.Decimal):
         value = float(value)
@@ -49,6 +50,16 @@ def to_dtype(values: np.ndarray, dtype: Any) -> Any:
     if isinstance(dtype, np.dtype) and dtype.kind in "iub" and series.isna().any():
         dtype = pd.array(np.empty(0, dtype)).dtype  # its nullable twin
     return series.astype(dtype)
+
+
+def merged_categories(trained: pd.CategoricalDtype, given: pd.CategoricalDtype) -> Any:
+    """``given`` if it has every trained category, or else those in their order and its own."""
+    if all(label in given.categories for label in trained.categories):
+        return given
+    new = [label for label in given.categories if label not in trained.categories]
+    return pd.CategoricalDtype(
+        [*trained.categories, *new] if new else trained.categories, given.ordered
+    )
 
 
 def limits(dtype: Any) -> tuple[float, float] | None:
@@ -90,3 +101,19 @@ def load_dtype(data: Any) -> Any:
         [load_label(label) for label in data["categories"]], dtype=load_dtype(data["of"])
     )
     return pd.CategoricalDtype(categories, data["ordered"])
+
+
+def dump_zone(name: Any, zone: datetime.tzinfo) -> str:
+    """A time zone by its name."""
+    try:
+        load_zone(str(zone))
+    except (TypeError, ValueError, LookupError):
+        raise ValueError(
+            f"the time zone of column {name!r}, {zone}, has no name to be saved by; convert it "
+            "with .dt.tz_convert('Area/City') and fit again"
+        ) from None
+    return str(zone)
+
+
+def load_zone(name: str) -> datetime.tzinfo:
+    return pd.DatetimeTZDtype(tz=name).tz

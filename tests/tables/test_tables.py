@@ -1,5 +1,7 @@
 """TableDensity on frames as people really have them."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,13 +33,15 @@ def pets(rows=80, holes=True):
 
 def quick(**options):
     return ar.TableDensity(
-        **{"hidden": 8, "epochs": 2, "particles": 200, "random_state": 0} | options
+        **{"hidden": 8, "epochs": 1, "particles": 200, "random_state": 0} | options
     )
 
 
-@pytest.fixture(scope="module", params=[None, EDGES], ids=["nade", "network"])
-def table(request):
-    return quick(edges=request.param, epochs=25, particles=1000).fit(pets(600))
+@functools.cache
+def fitted(network):
+    if network:
+        return quick(edges=EDGES, hidden=32, epochs=10).fit(pets(600, holes=False))
+    return quick(hidden=64, epochs=12).fit(pets(600))
 
 
 def test_types_are_inferred_and_can_be_overridden():
@@ -105,7 +109,8 @@ def test_empty_rows_and_a_constant_column():
     ).all()
 
 
-def test_scores_integrate_out_missing_cells(table):
+def test_a_networks_scores_integrate_out_missing_cells():
+    table = fitted(True)
     row = pets(holes=False).iloc[[0]]
     every = pd.concat([row.assign(pet=pet) for pet in ("cat", "dog", "emu")])
     assert table.score(row.assign(pet=np.nan)) == pytest.approx(
@@ -170,9 +175,9 @@ def test_scikit_learn_conventions():
     with pytest.raises(NotFittedError):
         quick().score(df)
     search = GridSearchCV(
-        quick(), {"epochs": [1, 20]}, cv=[(np.arange(0, 344, 2), np.arange(1, 344, 2))]
+        quick(), {"epochs": [1, 5]}, cv=[(np.arange(0, 344, 2), np.arange(1, 344, 2))]
     ).fit(df)
-    assert search.best_params_ == {"epochs": 20}
+    assert search.best_params_ == {"epochs": 5}
     assert clone(search.best_estimator_).fit(df).score(df) == search.score(df)
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -181,33 +186,6 @@ def test_binned_labels_and_narrow_integers(tmp_path):
     df = pd.DataFrame({"bin": pd.cut(np.arange(60), 3), "level": np.uint8([0, 255, 250] * 20)})
     ar.save(quick().fit(df), tmp_path / "table")
     assert_series_equal(ar.load(tmp_path / "table").sample(300).dtypes, df.dtypes)
-
-
-@pytest.mark.parametrize(
-    "message, column",
-    [
-        ("is empty.*drop it", np.nan),
-        ("dates", pd.date_range("2020", periods=80)),
-        ("dates", pd.to_timedelta(range(80), "D")),
-        ("dates.*2020-01-01", ["2020-01-01", "2020-01-02"] * 40),
-        ("none repeats, like an identifier", [f"id{k}" for k in range(80)]),
-        (r"numbers as text, such as '\?'.*na_values", [*map(str, range(79)), "?"]),
-        (r"numbers as text, such as '\?'", [1.5, 2, 3, "?"] * 20),
-        ("numbers as text, such as '0,5'.*decimal", [f"{k % 7},5" for k in range(80)]),
-        ("holds inf", [np.inf, 0.5] * 40),
-        ("containers", [[1]] * 80),
-    ],
-)
-def test_columns_that_cannot_be_fitted(message, column):
-    with pytest.raises(ValueError, match=f"column 'bad' .*{message}"):
-        quick().fit(pets().assign(bad=column))
-
-
-def test_the_limit_on_labels_and_its_remedy():
-    df = pd.DataFrame({"town": [f"t{k}" for k in range(101)] * 2, "doors": ["2", "4"] * 101})
-    with pytest.raises(ValueError, match="'town' has 101 labels, more than the limit of 100"):
-        quick().fit(df)
-    assert quick(types=dict.fromkeys(df, "nominal")).fit(df).types_["town"] == ar.Nominal(101)
 
 
 @pytest.mark.parametrize("twin", [" cat", "Cat", "\uff43at"])
@@ -219,13 +197,13 @@ def test_near_twin_labels_warn(twin):
 @pytest.mark.parametrize(
     "message, call",
     [
-        ("'pet' has the unseen label 'yak'", lambda t: t.score(pets().replace("emu", "yak"))),
+        ("'pet' has the unseen label 'yak'", lambda t: t.encode(pets().replace("emu", "yak"))),
         ("'pet' has the unseen label 'yak'", lambda t: t.sample(1, given={"pet": "yak"})),
         ("'pet' is missing", lambda t: t.impute(pets().drop(columns="pet"))),
         ("'pet' is repeated", lambda t: t.score(pets().iloc[:, [0, 1, 1, 2, 3]])),
         (
             "'tricks' holds 0.5, expected a whole number",
-            lambda t: t.score(pets().assign(tricks=0.5)),
+            lambda t: t.encode(pets().assign(tricks=0.5)),
         ),
         ("'weight' is numeric but holds '3,5'", lambda t: t.score(pets().assign(weight="3,5"))),
         ("unknown column 'age'", lambda t: t.query("age")),

@@ -1,0 +1,265 @@
+"""Dates, times and durations as whole counts, and back."""
+
+import dataclasses
+import datetime
+import re
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
+SECOND = NANOSECONDS["s"]
+DAY = 86_400 * SECOND
+MONTH = 31 * DAY  # on a clock that counts months, each has room for its longest
+TICKS = (DAY, 3600 * SECOND, 60 * SECOND, SECOND, 10**6, 10**3, 1)
+ISO = re.compile(
+    r"\d{4}(?P<dash>[-/.])\d\d?(?P=dash)\d\d?"
+    r"((?P<gap>[ T])\d\d?:\d\d(?P<seconds>:\d\d(?P<fraction>\.\d+)?)?"
+    r"(?P<zone> ?(Z|UTC|[-+]\d\d(:?\d\d)?))?)?"
+)
+KINDS = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
+
+
+@dataclass(frozen=True)
+class Clock(ABC):
+    """One way of telling the time. Counts are Python's integers, which hold any date exactly."""
+
+    @abstractmethod
+    def count(self, value: Any) -> int:
+        """A cell as a count. One of another kind raises ``ValueError`` or ``TypeError``."""
+
+    @abstractmethod
+    def value(self, count: int) -> Any:
+        """A count as a cell."""
+
+    @property
+    def ticks(self) -> tuple[int, ...]:
+        """The counts to which cells may be rounded, from the coarsest down."""
+        return TICKS
+
+    def length(self, counts: float) -> Any:
+        """A difference of counts, for people."""
+        return pd.Timedelta(np.timedelta64(round(counts / 1000), "us"))
+
+    def dump(self) -> dict[str, Any]:
+        return {"kind": type(self).__name__, **vars(self)}
+
+
+@dataclass(frozen=True)
+class Durations(Clock):
+    def count(self, value: Any) -> int:
+        if not isinstance(value, datetime.timedelta | np.timedelta64 | str):
+            raise TypeError("expected a duration")
+        return _nanoseconds(pd.Timedelta(value))
+
+    def value(self, count: int) -> pd.Timedelta:
+        return pd.Timedelta(np.timedelta64(*_with_unit(count)))
+
+
+@dataclass(frozen=True)
+class TimesOfDay(Clock):
+    zone: Any = None
+
+    def count(self, value: Any) -> int:
+        time = datetime.time.fromisoformat(value) if isinstance(value, str) else value
+        moment = datetime.datetime.combine(datetime.date(1970, 1, 1), time)
+        if moment.tzinfo and self.zone:
+            moment = moment.astimezone(self.zone)
+        return _nanoseconds(pd.Timestamp(moment.replace(tzinfo=None))) % DAY
+
+    def value(self, count: int) -> datetime.time:
+        return pd.Timestamp(count % DAY // 1000, unit="us").time().replace(tzinfo=self.zone)
+
+
+@dataclass(frozen=True)
+class Periods(Clock):
+    frequency: str
+
+    @property
+    def ticks(self) -> tuple[int, ...]:
+        return (1,)
+
+    def count(self, value: Any) -> int:
+        if not isinstance(value, pd.Period | datetime.date | str):
+            raise TypeError("expected a period")
+        return pd.Period(value, self.frequency).ordinal
+
+    def value(self, count: int) -> pd.Period:
+        return pd.Period(ordinal=count, freq=self.frequency)
+
+    def length(self, counts: float) -> float:
+        return counts
+
+
+@dataclass(frozen=True)
+class Moments(Clock):
+    """Timestamps. Where they have a zone, one without is taken to be in it."""
+
+    zone: Any = None
+    local: bool = False  # whether to count by the wall clock, on which every day is as long
+    months: int | None = None  # to count months: 0 from their first days, 1 from their last
+
+    @property
+    def ticks(self) -> tuple[int, ...]:
+        return TICKS if self.months is None else (MONTH,)
+
+    def count(self, value: Any) -> int:
+        moment = self.parse(value)
+        if self.zone is not None:
+            moment = moment.tz_convert(self.zone) if moment.tz else self._localized(moment)
+        elif moment.tz:
+            raise ValueError("expected no time zone, as in training")
+        if self.local:
+            moment = moment.tz_localize(None)
+        if self.months is None:
+            return _nanoseconds(moment)
+        moment += datetime.timedelta(days=self.months)
+        into_month = (moment.day - 1) * DAY + _nanoseconds(moment) % DAY
+        return (12 * (moment.year - 1970) + moment.month - 1) * MONTH + into_month
+
+    def value(self, count: int) -> Any:
+        if self.months is not None:
+            month, into_month = divmod(count, MONTH)
+            first_day = int(np.datetime64(month, "M").astype("datetime64[D]").astype(int))
+            count = (first_day - self.months) * DAY + into_month
+        moment = pd.Timestamp(np.datetime64(*_with_unit(count)))
+        if self.zone is None:
+            return moment
+        if self.local:
+            return self._localized(moment)
+        return moment.tz_localize("UTC").tz_convert(self.zone)
+
+    def length(self, counts: float) -> Any:
+        return super().length(counts if self.months is None else counts * 365.25 / 12 / 31)
+
+    def parse(self, value: Any) -> pd.Timestamp:
+        """A cell as a timestamp. Text must put the year first, so that it has one meaning."""
+        if isinstance(value, str) and ISO.fullmatch(value.strip()):
+            return pd.Timestamp(value.strip())
+        if not isinstance(value, datetime.date | np.datetime64):
+            raise TypeError("expected a date such as 2024-01-31")
+        return pd.Timestamp(value)
+
+    def _localized(self, moment: pd.Timestamp) -> pd.Timestamp:
+        return moment.tz_localize(self.zone, ambiguous=False, nonexistent="shift_forward")
+
+
+@dataclass(frozen=True)
+class Days(Moments):
+    """Python's dates."""
+
+    def value(self, count: int) -> datetime.date:
+        return super().value(count).date()
+
+
+@dataclass(frozen=True)
+class Text(Moments):
+    """Dates that are held as text, and written again in the same way."""
+
+    pattern: str = "%Y-%m-%d"
+    digits: int = 0  # of a second's fraction
+    suffix: str = ""  # the zone
+
+    def parse(self, value: Any) -> pd.Timestamp:
+        if isinstance(value, str | int) and not ISO.fullmatch(str(value).strip()):
+            return pd.Timestamp(datetime.datetime.strptime(str(value).strip(), self.pattern))
+        return super().parse(value)
+
+    def value(self, count: int) -> str:
+        fraction = f".{count % SECOND:09d}"[: self.digits + 1] if self.digits else ""
+        return super().value(count).strftime(self.pattern) + fraction + self.suffix
+
+
+CLOCKS = {kind.__name__: kind for kind in (Durations, TimesOfDay, Periods, Moments, Days, Text)}
+
+
+def clock_for(name: Any, found: list[Any]) -> Clock:
+    """The clock of a column with these distinct cells."""
+    first = found[0]
+    if isinstance(first, datetime.timedelta | np.timedelta64):
+        return Durations()
+    if isinstance(first, datetime.time):
+        return TimesOfDay(first.tzinfo)
+    if isinstance(first, pd.Period):
+        return Periods(first.freqstr)
+    if all(isinstance(value, str | int) for value in found):
+        return _calendar(name, _text_clock(name, [str(value).strip() for value in found]), found)
+    if all(type(value) is datetime.date for value in found):
+        return _calendar(name, Days(), found)
+    return _calendar(name, Moments(getattr(first, "tzinfo", None)), found)
+
+
+def counts_of(name: Any, clock: Clock, found: list[Any]) -> list[int]:
+    """Each cell's count."""
+    counts = []
+    for value in found:
+        try:
+            counts.append(clock.count(value))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"column {name!r} holds dates or times, but also {value!r} ({error}); correct it, "
+                "or read it as missing with na_values="
+            ) from None
+    return counts
+
+
+def _calendar(name: Any, clock: Moments, found: list[Any]) -> Moments:
+    """The clock, counting months or local days if the cells are whole ones apart."""
+    days = dataclasses.replace(clock, local=True)
+    if len({count % DAY for count in counts_of(name, days, found)}) > 1:
+        return clock
+    for months in (0, 1):
+        monthly = dataclasses.replace(days, months=months)
+        if len(found) > 2 and all(monthly.count(value) % MONTH < DAY for value in found):
+            return monthly
+    return days
+
+
+def _text_clock(name: Any, texts: list[str]) -> Text:
+    matches = [match for text in texts if (match := ISO.fullmatch(text))]
+    if not matches:
+        return Text(pattern=_only_pattern(name, texts))
+    fullest = max(matches, key=lambda match: len(match[0]))
+    pattern = "%Y{0}%m{0}%d".format(fullest["dash"])
+    if fullest["gap"]:
+        pattern += fullest["gap"] + "%H:%M" + ":%S" * bool(fullest["seconds"])
+    digits = len(fullest["fraction"] or ".") - 1
+    zones = {match["zone"] for match in matches} - {None}
+    if not zones:
+        return Text(pattern=pattern, digits=digits)
+    suffix = zones.pop() if len(zones) == 1 else "+00:00"
+    zone = datetime.timezone(pd.Timestamp(f"2000-01-01 00:00{suffix}").utcoffset())
+    return Text(zone, pattern=pattern, digits=digits, suffix=suffix)
+
+
+def _only_pattern(name: Any, texts: list[str]) -> str:
+    """The one way to read every text as a date."""
+    some = texts[:: len(texts) // 20 + 1]  # since one may be in May, whose name has one form
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # pandas warns where it overrules dayfirst
+        guesses = {guess_datetime_format(t, first) for t in some for first in (False, True)}
+    patterns = sorted(p for p in guesses if p and not re.search("%Y.*%d.*%m|%z", p))
+    read = {p: pd.to_datetime(texts, format=p, errors="coerce").notna() for p in patterns}
+    most = max((own.sum() for own in read.values()), default=0)
+    best = [pattern for pattern, own in read.items() if own.sum() == most]
+    if len(best) != 1:
+        doubt = "whose day and month could be swapped" if best else "whose format is unclear"
+        raise ValueError(
+            f"column {name!r} holds dates such as {texts[0]!r}, {doubt}; convert it with "
+            f"pd.to_datetime(..., format=), or pass types={{{name!r}: 'nominal'}}"
+        )
+    return best[0]
+
+
+def _nanoseconds(value: pd.Timestamp | pd.Timedelta) -> int:
+    return int(value.asm8.view("i8")) * NANOSECONDS[value.unit]
+
+
+def _with_unit(nanoseconds: int) -> tuple[int, Any]:
+    """Microseconds where they suffice, since nanoseconds reach only some 300 years."""
+    return (nanoseconds, "ns") if nanoseconds % 1000 else (nanoseconds // 1000, "us")

@@ -1,0 +1,124 @@
+"""What a table asks of its model, and how any model answers through ``posterior``'s solvers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._evidence import Cells
+from .._inference import events, quantiles
+from .._inference.answers import Answers
+from .._inference.marginal import evidence_solvers, log_marginal
+from .._inference.particles import Sampler
+from .._inference.posterior import warn_of_low_ess
+from .._models.base import Density, joint_of
+from .._variables import Noise, Region
+from .column import Marginal
+
+Marginals = Callable[[int, Tensor], Marginal]  # of a column, in some of the rows
+
+
+class Engine(ABC):
+    """Answers about N rows (N, D), with NaN in their unknown cells. Only ``sample`` is random."""
+
+    def __init__(self, d: Density, particles: int) -> None:
+        self.joint = joint_of(d)
+        self.particles = particles
+
+    @abstractmethod
+    def scores(self, x: Tensor) -> Tensor:
+        """The log-probability (N,) of each row's known cells."""
+
+    @abstractmethod
+    def given_earlier(self, x: Tensor) -> Tensor:
+        """Each known cell's share (N, D) of that, and 0 for the others."""
+
+    @abstractmethod
+    def given_others(self, x: Tensor) -> Tensor:
+        """Each known cell's log-probability (N, D) given all the other known ones."""
+
+    @abstractmethod
+    def marginals(self, cells: Cells, careful: bool) -> Marginals:
+        """Each column's distribution. A ``careful`` answer may take more than ``particles``."""
+
+    @abstractmethod
+    def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
+        """The probability (N,) that each row's cells lie in these regions."""
+
+    @abstractmethod
+    def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
+        """Complete rows (count, N, D)."""
+
+
+class Inference(Engine):
+    """For a model with one order: unknown cells are summed out, or estimated with particles."""
+
+    def scores(self, x: Tensor) -> Tensor:
+        solvers = evidence_solvers(Sampler(self.particles))
+        return log_marginal(self.joint, Cells(x), solvers, Noise(0, shared=True)).log_prob
+
+    def given_earlier(self, x: Tensor) -> Tensor:
+        terms = torch.zeros_like(x)
+        holed = x.isnan().any(-1)
+        terms[~holed] = self.joint.log_conditionals(x[~holed])
+        prefix = x[holed]
+        total = self.scores(prefix)
+        for column in reversed(self.joint.schema.order.tolist()):  # hide one more cell each time
+            known = ~prefix[:, column].isnan()
+            prefix[:, column] = math.nan
+            earlier = total.masked_scatter(known, self.scores(prefix[known]))
+            terms[holed, column] = total - earlier
+            total = earlier
+        return terms
+
+    def given_others(self, x: Tensor) -> Tensor:
+        terms = torch.zeros_like(x)
+        total = self.scores(x)
+        for column, known in enumerate(~x.isnan().T):
+            others = x[known]
+            others[:, column] = math.nan
+            terms[known, column] = total[known] - self.scores(others)
+        return terms
+
+    def marginals(self, cells: Cells, careful: bool) -> Marginals:
+        answers = self._answers(cells, careful, Noise(0, shared=True))
+        return lambda column, rows: Inferred(answers, column, rows)
+
+    def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
+        answers = self._answers(cells, careful, Noise(0, shared=True))
+        answers.require_possible("find a probability")
+        return events.probability(answers, event, answers.shape)
+
+    def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
+        if not cells.regions and cells.known.isnan().all():
+            return self.joint.sample(torch.Size([count, len(cells)]), noise)
+        return self._answers(cells, len(cells) == 1, noise).sample(count, noise)
+
+    def _answers(self, cells: Cells, careful: bool, noise: Noise) -> Answers:
+        answers = Answers(self.joint, cells, None if careful else self.particles, noise, False)
+        warn_of_low_ess(answers.ess)
+        return answers
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """A ``Marginal`` of a posterior."""
+
+    answers: Answers
+    column: int
+    rows: Tensor
+
+    def probs(self) -> Tensor:
+        return self.answers.probs(self.column)[self.rows]
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mean, variance = (own[self.rows, self.column] for own in self.answers.mean_and_variance())
+        known = self.answers.known[self.rows, self.column]
+        return mean.where(known.isnan(), known), variance.where(known.isnan(), 0)
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        wanted = self.answers.centre.new_tensor(levels)
+        return quantiles.quantiles(self.answers, self.column, wanted)[self.rows]

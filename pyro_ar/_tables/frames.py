@@ -1,0 +1,104 @@
+"""Checking the frames, arrays and dicts that a user gives to a table."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_array
+
+SEPARATORS = ";\t|,"
+
+
+def as_frame(data: Any, names: Sequence[Any] | None = None) -> pd.DataFrame:
+    """A frame as it is, or an array (N, D) as a frame whose columns have these ``names``."""
+    if isinstance(data, pd.DataFrame):
+        if data.columns.has_duplicates:
+            name = data.columns[data.columns.duplicated()].tolist()[0]
+            raise ValueError(f"column {name!r} is repeated; rename or drop one")
+        return data
+    if isinstance(data, pd.Series | str | None) or type(data) is dict:
+        raise TypeError(f"expected a pandas DataFrame or an array, found {type(data).__name__}")
+    if np.ma.isMaskedArray(data):
+        data = np.ma.filled(data.astype(float), np.nan)
+    if isinstance(data, list | tuple):
+        data = np.array(data, dtype=object)  # NumPy would turn numbers beside text into text
+    fewest = 1 if names is None else 0
+    array = check_array(data, dtype=None, ensure_all_finite=False, ensure_min_samples=fewest)
+    if names is not None and array.shape[1] != len(names):
+        raise ValueError(
+            f"X has {array.shape[1]} features, but TableDensity is expecting {len(names)} features "
+            "as input"
+        )
+    return pd.DataFrame(array, columns=names).infer_objects()
+
+
+def training_rows(data: Any, sample_weight: Any) -> tuple[pd.DataFrame, np.ndarray | None]:
+    """A frame to fit and its weights (N,), without the rows that have no weight."""
+    df = as_frame(data)
+    weights = None
+    if sample_weight is not None:
+        weights = np.asarray(sample_weight, dtype=float)
+        if weights.shape != (len(df),):
+            raise ValueError(f"sample_weight must have shape ({len(df)},), found {weights.shape}")
+        if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+            raise ValueError(
+                f"sample_weight holds {weights[wrong[0]]} in row {wrong[0]}, expected a finite "
+                "number of at least 0"
+            )
+        if not weights.any():
+            raise ValueError("sample_weight is zero in every row, expected some above 0")
+        df = df[weights > 0]
+        weights = weights[weights > 0]
+    if len(df) < 2 or not df.size:
+        raise ValueError(
+            f"too few rows or columns to fit: found n_samples={len(df)} and n_features="
+            f"{df.shape[1]}, expected at least 2 and 1"
+        )
+    return df, weights
+
+
+def by_draw(count: int, index: pd.Index) -> pd.MultiIndex:
+    """The index of ``count`` copies of a frame, with the number of the copy before its own."""
+    rows = index.take(np.tile(np.arange(len(index)), count))
+    levels = [rows.get_level_values(level) for level in range(rows.nlevels)]
+    draws = pd.Index(np.arange(count).repeat(len(index)), name="draw")
+    return pd.MultiIndex.from_arrays([draws, *levels])
+
+
+def require_columns(df: pd.DataFrame, names: Collection[Any]) -> None:
+    if absent := [name for name in names if name not in df.columns]:
+        raise ValueError(
+            f"column {absent[0]!r} is missing from the frame; add it, filled with NaN if it is "
+            "unknown"
+        )
+
+
+def keyed_by_column(argument: str, mapping: Any, names: Collection[Any]) -> Mapping[Any, Any]:
+    """Check an argument that is a dict of some columns, or None."""
+    if not isinstance(mapping, Mapping | None):
+        raise TypeError(
+            f"{argument} must be a dict keyed by column, found {type(mapping).__name__}"
+        )
+    if unknown := [name for name in mapping or () if name not in names]:
+        raise ValueError(
+            f"{argument} names the unknown column {unknown[0]!r}; the columns are {list(names)}"
+        )
+    return mapping or {}
+
+
+def refuse_unsplit_lines(df: pd.DataFrame) -> None:
+    """Raise if the frame looks like a file that was read with the wrong separator."""
+    for name in df.columns:
+        for separator in SEPARATORS if df.shape[1] == 1 else SEPARATORS[:2]:
+            if isinstance(name, str) and separator in name and _is_unsplit(df[name], separator):
+                raise ValueError(
+                    f"column {name!r} looks like several columns in one; read the file with "
+                    f"sep={separator!r}, and with decimal=',' if its numbers have commas"
+                )
+
+
+def _is_unsplit(series: pd.Series, separator: str) -> bool:
+    """Where numbers have decimal commas, pandas moves the start of each line into the index."""
+    lines = [f"{index} {cell}" for index, cell in series.head(100).items()]
+    return 2 * sum(separator in line for line in lines) > len(lines)

@@ -1,0 +1,139 @@
+"""All the columns of a fitted table: whole frames as rows of numbers, and back."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from .._variables import Variable
+from . import frames, values
+from .column import Column, Reading
+from .infer import Ignored, infer
+from .labels import Labels, doubt_about
+from .numbers import Numbers
+from .times import Times, load_clock
+
+UNRECORDED = 1000  # stands for the training cells of a column, where a file does not count them
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The modelled ``columns`` are the module's, in order."""
+
+    names: list[Any]  # of every training column
+    columns: list[Column]
+    left_out: list[Ignored]
+
+    @classmethod
+    def infer(cls, df: pd.DataFrame, types: Mapping[Any, Variable | str] | None) -> Self:
+        """From a training frame. It warns on behalf of the caller of its caller."""
+        frames.refuse_unsplit_lines(df)
+        types = frames.keyed_by_column("types", types, df.columns)
+        read = [infer(series, types.get(name)) for name, series in df.items()]
+        columns = [column for column in read if isinstance(column, Column)]
+        left_out = [column for column in read if isinstance(column, Ignored)]
+        reasons = "; ".join(f"{c.name!r} is {c.reason}" for c in left_out if c.reason)
+        if not columns:
+            raise ValueError(
+                f"no column is left to fit: {reasons or 'types ignores them all'}; if each line of "
+                "a file became one cell, read it with sep="
+            )
+        if reasons:
+            warnings.warn(
+                f"some columns are left out of the model: {reasons}. Give them the type 'ignore' "
+                "to silence this, or 'nominal' to model their labels",
+                stacklevel=3,
+            )
+        for column in columns:
+            if isinstance(column, Labels) and (doubt := doubt_about(column)):
+                warnings.warn(doubt, stacklevel=3)
+        return cls(df.columns.tolist(), columns, left_out)
+
+    @property
+    def modelled(self) -> list[Any]:
+        return [column.name for column in self.columns]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [column.variable for column in self.columns]
+
+    def with_variables(self, variables: Sequence[Variable]) -> Self:
+        """The same columns for a module that has these types."""
+        pairs = zip(self.columns, variables, strict=True)
+        return replace(self, columns=[replace(column, variable=own) for column, own in pairs])
+
+    @property
+    def ignored(self) -> list[Any]:
+        return [column.name for column in self.left_out]
+
+    def position(self, argument: str, name: Any) -> int:
+        """Where the module has the column that an argument names."""
+        frames.keyed_by_column(argument, {name: None}, self.names)
+        if name in self.ignored:
+            raise ValueError(
+                f"{argument} names the column {name!r}, which is left out of the model; to model "
+                "it, fit with its type in types="
+            )
+        return self.modelled.index(name)
+
+    def frame(self, data: Any, complete: bool = True) -> pd.DataFrame:
+        """A user's frame or array as a frame, which if ``complete`` has every modelled column."""
+        df = frames.as_frame(data, self.names)
+        frames.require_columns(df, self.modelled if complete else ())
+        return df
+
+    def encode(self, df: pd.DataFrame) -> np.ndarray:
+        """Rows (N, D), with NaN in the missing cells."""
+        return np.stack([column.encode(df[column.name]) for column in self.columns], -1)
+
+    def read(self, df: pd.DataFrame) -> Reading:
+        """Rows (N, D) that the model can score, however novel their cells."""
+        readings = [column.read(df[column.name]) for column in self.columns]
+        return Reading(*(np.stack(parts, -1) for parts in zip(*readings, strict=True)))
+
+    def decode(self, x: np.ndarray) -> pd.DataFrame:
+        """Rows (N, D) as a frame of every training column, in which the ignored ones are empty."""
+        cells = {column.name: column.decode(x[:, k]) for k, column in enumerate(self.columns)}
+        for column in self.left_out:
+            cells[column.name] = values.to_dtype(np.full(len(x), None), column.dtype)
+        frame = pd.concat([cells[name] for name in self.names], axis=1)
+        return frame.set_axis(pd.Index(self.names), axis=1)
+
+    def dump(self) -> dict[str, Any]:
+        """As plain data, but for variable types."""
+        ignored = [
+            (self.names.index(c.name), c.name, values.dump_dtype(c.dtype)) for c in self.left_out
+        ]
+        return {"columns": [column.dump() for column in self.columns], "ignored": ignored}
+
+    @classmethod
+    def load(
+        cls, columns: list[dict[str, Any]], ignored: Sequence[Any], variables: Sequence[Variable]
+    ) -> Self:
+        """What ``dump`` wrote, for a module with these ``variables``."""
+        loaded = [_load_column(*pair) for pair in zip(columns, variables, strict=True)]
+        names = [column.name for column in loaded]
+        for place, name, _ in ignored:
+            names.insert(place, name)
+        left_out = [Ignored(name, values.load_dtype(dtype), None) for _, name, dtype in ignored]
+        return cls(names, loaded, left_out)
+
+
+def _load_column(data: dict[str, Any], variable: Variable) -> Column:
+    """The first release wrote only a name, a dtype and the labels or None."""
+    name = data["name"]
+    dtype = values.load_dtype(data["dtype"])
+    shared = name, dtype, data.get("type", variable), variable, data.get("seen", UNRECORDED)
+    labels = [values.load_label(label) for label in data.get("labels") or ()]
+    if len(labels) != (0 if variable.scaled else variable.states):
+        raise ValueError(f"the labels of column {name!r} do not match its type, {variable}")
+    if labels:
+        return Labels(*shared, labels)
+    if "clock" in data:
+        return Times(
+            *shared, data["wild"], load_clock(**data["clock"]), data["origin"], data["tick"]
+        )
+    return Numbers(*shared, data.get("wild", False))

@@ -1,0 +1,83 @@
+"""A user's ``given``, ``event`` and ``do``, as a model reads them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .._evidence import Evidence
+from .._models.base import Density
+from .._networks.distribution import BayesianNetwork
+from .frames import keyed_by_column
+from .layout import Layout
+
+Given: TypeAlias = Mapping[Any, Any] | pd.Series | pd.DataFrame | None
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is known of N rows."""
+
+    evidence: Evidence  # (N, D)
+    index: pd.Index | None  # of a frame; None for one row
+
+
+def read_given(layout: Layout, given: Given, without: Any = None) -> Question:
+    """One row or, for a frame, a row for each of its own, ``without`` the column asked for."""
+    if not isinstance(given, pd.DataFrame):
+        return Question(read_row(layout, "given", given), None)
+    if not set(layout.modelled) <= set(given.columns):  # an extra one may be a misspelt one
+        keyed_by_column("given", dict.fromkeys(given.columns), layout.names)
+    present = layout.frame(given, complete=False).drop(columns=[without], errors="ignore")
+    known = layout.encode(present.reindex(columns=layout.modelled))
+    return Question(Evidence(torch.from_numpy(known)), given.index)
+
+
+def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
+    """One row (1, D) of values, intervals and sets."""
+    if isinstance(cells, pd.Series):
+        cells = cells.drop(layout.ignored, errors="ignore").to_dict()
+    cells = keyed_by_column(argument, cells, layout.names)
+    known, low, high = np.full((3, 1, len(layout.columns)), math.nan)
+    allowed: dict[int | str, list[float]] = {}
+    for name, cell in cells.items():
+        k = layout.position(argument, name)
+        column = layout.columns[k]
+        if (limits := column.limits(cell)) is None:
+            known[0, k] = column.encode(column.series(cell))[0]
+            if argument == "event" and not math.isnan(known[0, k]):
+                column.require_point_masses()
+        elif argument == "do":
+            raise ValueError(f"do must set column {name!r} to one value, found {cell!r}")
+        elif limits.allowed:
+            column.require_point_masses()
+            allowed[k] = limits.allowed
+        else:
+            low[0, k], high[0, k] = limits.low, limits.high
+    return Evidence(known, low=low, high=high, allowed=allowed)
+
+
+def intervened(d: Density, layout: Layout, do: Given, question: Question) -> Density:
+    """The distribution under an intervention that must not contradict a question."""
+    forced = read_row(layout, "do", do).known[0]
+    if forced.isnan().all():
+        return d
+    if not isinstance(d, BayesianNetwork):
+        raise ValueError("do needs a causal graph; fit with edges=[(cause, effect), ...]")
+    if len(clashes := ((question.evidence.known - forced).abs() > 0).nonzero()):
+        name = layout.modelled[int(clashes[0, 1])]
+        raise ValueError(f"column {name!r} has one value in given and another in do")
+    pairs = zip(d.names, forced.tolist(), strict=True)
+    return d.do({name: value for name, value in pairs if not math.isnan(value)})
+
+
+def read_levels(quantiles: Any) -> list[float]:
+    """One probability or several, as a list."""
+    levels = np.ravel(quantiles)
+    if levels.dtype.kind not in "iuf" or not ((levels >= 0) & (levels <= 1)).all():
+        raise ValueError(f"quantiles must be numbers from 0 to 1, found {quantiles!r}")
+    return levels.astype(float).tolist()
