@@ -1,17 +1,24 @@
-"""TableDensity beside IterativeImputer and IsolationForest, with 15% of all cells hidden."""
+"""TableDensity's synthetic rows, imputations and anomaly scores, beside the usual tools."""
 
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from common import Data, main, show, timed
-from sklearn.ensemble import ExtraTreesRegressor, IsolationForest
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer
-from sklearn.linear_model import BayesianRidge
+from sklearn.ensemble import HistGradientBoostingClassifier, IsolationForest
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_score, train_test_split
+from table_peers import coded, is_label, miss_forest, neighbour_distance, sequential_cart
 
 import pyro_ar as ar
+
+LARGE = ("adult", "default", "shoppers", "magic")  # the last column of each is its class
+ANOMALIES = (
+    *("2_annthyroid", "4_breastw", "7_Cardiotocography", "18_Ionosphere", "20_letter"),
+    *("23_mammography", "28_pendigits", "29_Pima", "30_satellite", "44_Wilt"),
+)
 
 
 def read_adult(data: Data) -> pd.DataFrame:
@@ -20,107 +27,171 @@ def read_adult(data: Data) -> pd.DataFrame:
     )
 
 
-class Peer:
-    """IterativeImputer on standardised numbers and one-hot labels."""
-
-    def __init__(self, train: pd.DataFrame, estimator: Any) -> None:
-        self.mean, self.std = train.mean(numeric_only=True), train.std(numeric_only=True)
-        self.labels = {name: train[name].cat.categories for name in train if name not in self.mean}
-        self.imputer = IterativeImputer(estimator, max_iter=5, tol=0.01, random_state=0).fit(
-            self.encode(train)
-        )
-
-    def encode(self, df: pd.DataFrame) -> np.ndarray:
-        one_hot = [
-            pd.get_dummies(df[name], dtype=float).mask(df[name].isna(), axis=0)
-            for name in self.labels
-        ]
-        return np.hstack([(df[self.mean.index] - self.mean) / self.std, *one_hot])
-
-    def impute(self, df: pd.DataFrame) -> pd.DataFrame:
-        edges = np.cumsum([len(self.mean), *map(len, self.labels.values())])
-        numbers, *scores, _ = np.split(self.imputer.transform(self.encode(df)), edges, axis=1)
-        result = pd.DataFrame(numbers, df.index, self.mean.index) * self.std + self.mean
-        for (name, labels), own in zip(self.labels.items(), scores, strict=True):
-            result[name] = labels[own.argmax(1)]
-        return result
+def read(data: Data, name: str) -> pd.DataFrame:
+    """A table without holes, shuffled. In adult, "?" is a label."""
+    if name == "adult":
+        df = read_adult(data).fillna("?").rename(columns=str)
+    elif name == "wine":
+        df = pd.read_csv(data.file("tables/winequality-white.csv"), sep=";")
+    elif name == "mushrooms":
+        df = pd.read_csv(data.file("tables/agaricus-lepiota.data"), header=None).rename(columns=str)
+    else:
+        df = pd.read_csv(data.file(f"tables/{name}.csv")).drop(columns="ID", errors="ignore")
+    return df.dropna().sample(frac=1, random_state=0).reset_index(drop=True)
 
 
-def compare(name: str, df: pd.DataFrame) -> None:
-    rng, numeric = np.random.default_rng(0), df.select_dtypes("number").columns
-    df = df.astype({c: "category" for c in df if c not in numeric}).sample(frac=1, random_state=0)
+def split(df: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """At most 20,000 training rows, and a quarter of all the rows, or 5,000, held out."""
+    held = min(len(df) // 4, 5000)
+    return df[held:][:20_000], df[:held]
 
-    def hide(df: pd.DataFrame) -> pd.DataFrame:
-        return df.mask(rng.random(df.shape) < 0.15)
 
-    held = min(len(df) // 4, 1000)
-    train, test = hide(df[held:][:10_000]), df[:held]
-    test = pd.concat(
-        [test] * (1000 // held), ignore_index=True
-    )  # a small set is hidden several ways
-    swapped = test.copy()
-    for row in range(len(test)):
-        for column in rng.choice(df.shape[1], 2, replace=False):
-            swapped.iloc[row, column] = test.iloc[rng.integers(len(test)), column]
-    holed = hide(test)
-    both, hidden = pd.concat([holed, hide(swapped)]), holed.isna() & test.notna()
+def booster(df: pd.DataFrame) -> HistGradientBoostingClassifier:
+    labelled = [is_label(df[name]) for name in df]
+    return HistGradientBoostingClassifier(categorical_features=labelled, random_state=0)
 
-    def measure(model: str, filled: pd.DataFrame, normality: np.ndarray) -> dict[str, str]:
-        right = [
-            (filled[c].astype(object) == test[c].astype(object))[hidden[c]]
-            for c in df
-            if c not in numeric
-        ]
-        errors = ((filled[numeric] - test[numeric]) / train[numeric].std()).to_numpy(float)[
-            hidden[numeric].to_numpy(bool)
-        ]
-        return {
-            "Model": model,
-            "Label accuracy": f"{pd.concat(right).mean():.3f}",
-            "Numeric RMSE": f"{np.sqrt(np.mean(errors**2)):.3f}" if len(errors) else "",
-            "Anomaly AUC": f"{roc_auc_score(np.arange(len(both)) < len(test), normality):.3f}",
-        }
 
-    table = ar.TableDensity(random_state=0).fit(train)
-    rows = [measure("TableDensity", table.impute(holed), table.score_samples(both))]
-    peers = {
-        "ridge": BayesianRidge(),
-        "trees": ExtraTreesRegressor(20, min_samples_leaf=3, max_features=0.2, random_state=0),
-    }
-    for kind, estimator in peers.items():
-        peer = Peer(train, estimator)
-        forest = IsolationForest(n_estimators=300, random_state=0).fit(
-            peer.imputer.transform(peer.encode(train))
-        )
-        normality = forest.score_samples(peer.imputer.transform(peer.encode(both)))
+def detector_auc(real: pd.DataFrame, synthetic: pd.DataFrame) -> float:
+    both = pd.concat([real, synthetic[: len(real)]], ignore_index=True)
+    is_real = np.arange(len(both)) < len(real)
+    return cross_val_score(booster(both), coded(both), is_real, cv=3, scoring="roc_auc").mean()
+
+
+def classifier_auc(train: pd.DataFrame, test: pd.DataFrame) -> float:
+    x = coded(pd.concat([train, test], ignore_index=True))
+    learn, check = x[: len(train)], x[len(train) :]
+    model = booster(train.iloc[:, :-1]).fit(learn[:, :-1], learn[:, -1])
+    return roc_auc_score(check[:, -1], model.predict_proba(check[:, :-1])[:, 1])
+
+
+def copies(rows: pd.DataFrame, train: pd.DataFrame) -> float:
+    return len(rows.merge(train.drop_duplicates())) / len(rows)
+
+
+def synthetic(data: Data, names: Sequence[str] = LARGE) -> None:
+    rows = []
+    for name in names:
+        train, test = split(read(data, name))
+        ours = ar.TableDensity(random_state=0).fit(train).sample(len(train))
+        cart = sequential_cart(train, len(train), np.random.default_rng(0))
         rows.append(
-            measure(f"IterativeImputer ({kind}), IsolationForest", peer.impute(holed), normality)
+            {
+                "Data": name,
+                "Detector AUC: ours, CART": listed(detector_auc(test, df) for df in (ours, cart)),
+                "Copies: ours, CART, held out": ", ".join(
+                    f"{copies(df, train):.2%}" for df in (ours, cart, test)
+                ),
+                "Classifier AUC: ours, CART, real": listed(
+                    classifier_auc(df, test) for df in (ours, cart, train)
+                ),
+            }
         )
-    show(name, rows)
+    show("Synthetic rows", rows)
 
 
-def penguins(data: Data) -> None:
-    compare("penguins", pd.read_csv(data.file("tables/penguins.csv")))
+def with_holes(df: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
+    return df.mask(rng.random(df.shape) < 0.2)
 
 
-def mushrooms(data: Data) -> None:
-    compare(
-        "mushrooms",
-        pd.read_csv(data.file("tables/agaricus-lepiota.data"), header=None, na_values="?"),
-    )
+def errors(filled: pd.DataFrame, holed: pd.DataFrame, truth: pd.DataFrame) -> tuple[float, float]:
+    """The RMSE of the filled numbers, in their columns' deviations, and the labels' accuracy."""
+    hidden = holed.isna().to_numpy()
+    labelled = np.array([is_label(truth[name]) for name in truth])
+    numbers = truth.loc[:, ~labelled]
+    gaps = ((filled.loc[:, ~labelled] - numbers) / numbers.std()).to_numpy(float)
+    right = filled.loc[:, labelled].to_numpy(object) == truth.loc[:, labelled].to_numpy(object)
+    squares = pd.Series(gaps[hidden[:, ~labelled]] ** 2)
+    return squares.mean() ** 0.5, pd.Series(right[hidden[:, labelled]]).mean()
 
 
-def adult(data: Data) -> None:
-    compare("adult", read_adult(data))
+def processor_time(work: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    start = time.process_time()
+    return work(*args), time.process_time() - start
 
 
-def adult_time(data: Data) -> None:
-    df = read_adult(data)
-    print(
-        f"\nFitting adult's {len(df):,} rows took "
-        f"{timed(ar.TableDensity(random_state=0).fit, df)[1]:.0f} s"
-    )
+def impute(df: pd.DataFrame) -> pd.DataFrame:
+    return ar.TableDensity(random_state=0).fit(df).impute(df)
+
+
+def imputation(data: Data, count: int, names: Sequence[str]) -> None:
+    rows = []
+    for name in names:
+        truth = read(data, name)[:count]
+        holed = with_holes(truth, np.random.default_rng(0))
+        ours, our_time = processor_time(impute, holed)
+        peer, peer_time = processor_time(miss_forest, holed)
+        rmse, accuracy = zip(errors(ours, holed, truth), errors(peer, holed, truth), strict=True)
+        rows.append(
+            {
+                "Data": name,
+                "Rows": f"{len(truth):,}",
+                "RMSE: ours, missForest": listed(rmse),
+                "Label accuracy: ours, missForest": listed(accuracy),
+                "Processor time, ours over missForest": f"{our_time / peer_time:.1f}",
+            }
+        )
+    show("Filling 20% holes", rows)
+
+
+def impute_small(data: Data) -> None:
+    imputation(data, 1000, (*LARGE, "wine", "penguins", "mushrooms"))
+
+
+def impute_large(data: Data) -> None:
+    imputation(data, 10_000, ("adult", "magic"))
+
+
+def coverage(data: Data) -> None:
+    """Of 90% intervals for hidden cells, and of Rubin's 95% intervals for the columns' means."""
+    rng = np.random.default_rng(0)
+    population = read(data, "magic").select_dtypes("number")
+    draws = 20
+    cells, means = [], []
+    for first in range(0, 2000, 500):
+        truth = population[first : first + 500]
+        holed = with_holes(truth, rng)
+        table = ar.TableDensity(random_state=0).fit(holed)
+        for name in holed:
+            answer = table.query(name, holed[holed[name].isna()], quantiles=[0.05, 0.95])
+            cells += truth[name][answer.index].between(answer["5%"], answer["95%"]).tolist()
+        completed = table.sample(draws, holed).groupby(level="draw")
+        estimates = completed.mean()
+        variance = completed.var().mean() / len(truth) + (1 + 1 / draws) * estimates.var()
+        means += ((estimates.mean() - population.mean()).abs() < 1.96 * variance**0.5).tolist()
+    row = {"Cells, 90%": f"{np.mean(cells):.1%} of {len(cells):,}"}
+    show("Coverage", [row | {"Means, 95%": f"{np.mean(means):.0%} of {len(means)}"}])
+
+
+def anomalies(data: Data, names: Sequence[str] = ANOMALIES) -> None:
+    aucs = {}
+    for name in names:
+        arrays = np.load(data.file(f"anomaly/{name}.npz"))
+        x, odd = arrays["X"], arrays["y"] == 1
+        train, normal = train_test_split(x[~odd], test_size=0.5, random_state=0)
+        test = np.vstack([normal, x[odd]])
+        scores = {
+            "Ours": -ar.TableDensity(random_state=0).fit(train).score_samples(test),
+            "Fifth neighbour": neighbour_distance(train, test),
+            "IsolationForest": -IsolationForest(random_state=0).fit(train).score_samples(test),
+        }
+        is_odd = np.arange(len(test)) >= len(normal)
+        aucs[name.split("_")[1]] = {key: roc_auc_score(is_odd, s) for key, s in scores.items()}
+    frame = pd.DataFrame(aucs).T
+    frame.loc["Mean"] = frame.mean()
+    show("Anomaly AUC", frame.map("{:.3f}".format).reset_index(names="Data").to_dict("records"))
+
+
+def times(data: Data) -> None:
+    train, _ = split(read(data, "adult"))
+    table, fitting = timed(ar.TableDensity(random_state=0).fit, train)
+    _, sampling = timed(table.sample, 100_000)
+    row = {"Fitting 20,000 rows": f"{fitting:.0f} s", "Sampling 100,000": f"{sampling:.1f} s"}
+    show("Times on adult", [row])
+
+
+def listed(figures: Any) -> str:
+    return ", ".join(f"{figure:.3f}" for figure in figures if not np.isnan(figure))
 
 
 if __name__ == "__main__":
-    main(__doc__, penguins, mushrooms, adult, adult_time)
+    main(__doc__, synthetic, impute_small, impute_large, coverage, anomalies, times)
