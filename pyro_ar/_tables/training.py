@@ -67,7 +67,7 @@ class Training:
             with module.skipping_holes():
                 result = train(module, self.x, first, self.noise, weights=self.weights)
             if informative_holes:
-                options = self._correcting(internals(module).objective(), result.l1)
+                options = _correcting(first, internals(module).objective(), len(self.x), result.l1)
                 train(module, self.x, options, self.noise, weights=self.weights, validation=None)
 
         self._run(run, module)
@@ -103,12 +103,6 @@ class Training:
             raise
         self.keep(module)
 
-    def _correcting(self, objective: Objective, l1: float) -> Options:
-        steps = math.ceil(len(self.x) / objective.batch_size(len(self.x)))
-        limit = min(self.options.epochs or CORRECTING_EPOCHS, CORRECTING_EPOCHS)
-        epochs = min(math.ceil(CORRECTING_STEPS / steps), limit)
-        return dataclasses.replace(self.options, epochs=epochs, lr=objective.lr / 4, l1=l1)
-
     def _named(self, edge: Any) -> Any:
         if not isinstance(edge, tuple | list):
             return edge  # for the network to refuse
@@ -123,3 +117,11 @@ class Training:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.noise.next_seed())
             return learn_edges(types, self.x, weights=self.weights, progress=self.options.progress)
+
+
+def _correcting(first: Options, objective: Objective, rows: int, l1: float) -> Options:
+    """A short, slow run after the ``first``."""
+    steps = math.ceil(rows / (first.batch_size or objective.batch_size(rows)))
+    limit = min(first.epochs or CORRECTING_EPOCHS, CORRECTING_EPOCHS)
+    epochs = min(math.ceil(CORRECTING_STEPS / steps), limit)
+    return dataclasses.replace(first, epochs=epochs, lr=objective.lr / 4, l1=l1)

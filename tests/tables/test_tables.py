@@ -148,9 +148,10 @@ def test_impute_keeps_known_cells_and_beats_the_column_means(table):
 def test_samples_and_numeric_queries(table):
     rows = table.sample(2000, given={"pet": "emu"})
     summary = table.query("tricks", given={"pet": "emu"})
+    seen = pets(600, holes=not table.edges).query("pet == 'emu'").tricks
     assert set(rows.pet) == {"emu"} and rows.tricks.min() >= 0
     assert [rows.tricks.mean(), summary["mean"], summary["std"]] == pytest.approx(
-        [7, 7, 7**0.5], abs=0.6
+        [seen.mean(), seen.mean(), seen.std()], abs=0.6
     )
     assert list(summary.index) == ["mean", "std", "5%", "25%", "50%", "75%", "95%"]
     assert (table.sample(3, given={"weight": 1e9 + 0.123}).weight == 1e9 + 0.123).all()
