@@ -17,6 +17,9 @@ nav:
   - bayesian-networks.md
   - learning-graphs.md
   - tables.md
+  - filling-holes.md
+  - finding-anomalies.md
+  - synthetic-rows.md
   - examples.md
   - Benchmarks:
       - benchmarks/index.md
