@@ -36,8 +36,17 @@ def network():
     return randomize(module)
 
 
+def bounded_and_wild():
+    variables = [ar.Real(low=0, high=9, components=2), ar.Integer(components=2)]
+    module = randomize(ar.NADEModule(variables, hidden=3, context_features=2), 0.3)
+    module.tails = torch.tensor([[0.5, 3.0], [0.5, 20.0]])
+    module.context_tails = torch.tensor([[torch.inf, 0], [0.5, 1.0]])
+    return module
+
+
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
+    "bounded-wild": bounded_and_wild,
     "ensemble": lambda: ar.EnsembleModule(
         [build(n, context_features=2) for n in ("fvsbn", "binary")]
     ),
