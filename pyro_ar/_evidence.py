@@ -73,6 +73,15 @@ class Evidence:
         """(..., D)."""
         return self.known.shape
 
+    @property
+    def data(self) -> Tensor:
+        """``known``. Pyro's enumeration reads this and ``dim`` from any observation."""
+        return self.known
+
+    def dim(self) -> int:
+        """The length of ``shape``."""
+        return self.known.dim()
+
     def __len__(self) -> int:
         return len(self.known)
 

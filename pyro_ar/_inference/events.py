@@ -48,6 +48,8 @@ def joint_probs(answers: Answers, columns: Sequence[int]) -> Tensor:
     like = answers.centre
     states = [int(schema.states[column]) for column in columns]
     checks.fits("the joint probabilities", len(answers), *states)
+    if not len(answers):
+        return answers.shares.new_zeros(0, *states)
     radix = torch.tensor(states, device=like.device)
     first = like.new_tensor(schema.first[list(columns)])
     values = first + unravel(torch.arange(math.prod(states), device=like.device), radix)  # (V, C)

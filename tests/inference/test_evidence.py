@@ -231,6 +231,28 @@ def test_evidence_in_a_subsampled_plate(elbo):
     assert module.output_bias.grad.any()
 
 
+def test_evidence_under_an_enumerated_class():
+    module = randomize(ar.NADEModule([ar.Real()], hidden=2, context_features=1))
+    low = torch.tensor([[0.5], [1.0], [-2.0]])
+
+    def model():
+        with pyro.plate("rows", 3):
+            z = pyro.sample("z", pyro.distributions.Bernoulli(0.5), infer={"enumerate": "parallel"})
+            pyro.sample(
+                "x", ar.NanMasked(module(z[..., None])), obs=ar.Evidence(low * nan, low=low)
+            )
+
+    above = 1 - module(torch.tensor([[0.0], [1.0]])).conditional(low[0], 0).cdf(low)
+    loss = pyro.infer.TraceEnum_ELBO(max_plate_nesting=1).loss(model, lambda: None)
+    assert loss == pytest.approx(-above.mean(-1).log().sum().item(), rel=1e-4)
+
+
+def test_every_answer_about_no_rows():
+    p = ar.posterior(finite("nade")(), torch.zeros(0, 4))
+    answers = p.quantile(0, [0.5]), p.cdf(0, 2), p.mode, p.variance, p.probs([1, 2])
+    assert [answer.shape for answer in answers] == [(0, 1), (0,), (0, 4), (0, 4), (0, 3, 2)]
+
+
 def test_a_conditional_is_the_models_own_term():
     for kind in ("nade", "network"):
         d = finite(kind, [2, 0, 3, 1])()

@@ -28,6 +28,7 @@ def train(rank):
         module.double(),
         x,
         context=context,
+        weights=torch.arange(203) % 4,
         batch_size=25,
         epochs=60,
         patience=1,
@@ -35,6 +36,17 @@ def train(rank):
         progress=False,
     )
     return module.state_dict(), result.train_nll, result.validation_nll, result.best_epoch
+
+
+def train_encoder(rank):
+    torch.manual_seed(0)
+    x, context = torch.randn(60, 2), torch.randn(60, 3)
+    x[::3, 0] = torch.nan
+    torch.manual_seed(rank)
+    head = ar.RNADEModule(2, hidden=2, components=1, context_features=2)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2), head)
+    ar.fit(model, x, context=context, epochs=2, progress=False)
+    return model.state_dict()
 
 
 def test_two_processes_match_one(tmp_path):
@@ -58,10 +70,14 @@ def test_two_processes_match_one(tmp_path):
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, train(0), atol=1e-6, rtol=1e-6)
     assert len(first[1]) < 60
+    encoders = [torch.load(tmp_path / f"encoder-{rank}.pt") for rank in range(2)]
+    assert_close(*encoders, atol=0, rtol=0)
 
 
 if __name__ == "__main__":
     torch.save(train(int(os.environ["RANK"])), f"{sys.argv[1]}/{os.environ['RANK']}.pt")
+    rank = int(os.environ["RANK"])
+    torch.save(train_encoder(rank), f"{sys.argv[1]}/encoder-{rank}.pt")
     with pytest.raises(ValueError, match="the same data"):
         ar.fit(ar.FVSBNModule(2), torch.full((10, 2), int(os.environ["RANK"])))
     torch.distributed.destroy_process_group()
