@@ -2,8 +2,9 @@
 
 import shared
 import torch
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -30,13 +31,7 @@ print(
 )
 
 for name, features in [("raw pixels", lambda x: x), ("hidden units", d.hidden)]:
-    search = LogisticRegressionCV(
-        Cs=[0.01, 0.1, 1],
-        l1_ratios=[0],
-        scoring="accuracy",
-        max_iter=1000,
-        use_legacy_attributes=False,
-    )
+    search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 0.1, 1]})
     classifier = make_pipeline(StandardScaler(), search).fit(features(x), labels)
     print(
         f"Linear classifier on {name}: accuracy {classifier.score(features(test), test_labels):.3f}"

@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder, expected a file written by pyro_ar.save")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
             if KEY not in (file.metadata() or {}):
                 raise ValueError("it is a safetensors file, but not one written by pyro_ar.save")
             header = json.loads(file.metadata()[KEY])

@@ -9,7 +9,9 @@ class Team:
 
     def __init__(self, device: torch.device) -> None:
         if distributed.is_torchelastic_launched() and not distributed.is_initialized():
-            distributed.init_process_group(distributed.get_default_backend_for_device(device))
+            distributed.init_process_group(
+                distributed.Backend.default_device_backend_map[device.type]
+            )
         joined = distributed.is_available() and distributed.is_initialized()
         self.device = device
         self.rank = distributed.get_rank() if joined else 0

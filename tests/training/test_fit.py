@@ -104,6 +104,7 @@ def test_only_an_untouched_module_is_initialised(history):
 
 @pytest.mark.parametrize("penalty", ["l1", "weight_decay"])
 def test_logistic_regression_matches_scikit_learn(penalty):
+    pytest.importorskip("sklearn", minversion="1.8")  # from which l1_ratio alone picks the penalty
     context = torch.randn(400, 3) * torch.tensor([1.0, 10, 0.1]) + 5
     standard = ((context - context.mean(0)) / context.std(0, correction=0)).numpy()
     y = torch.tensor(standard @ [1.5, -1, 0] + 0.5).sigmoid().bernoulli()
@@ -152,7 +153,7 @@ def test_several_penalties_are_chosen_among_on_validation_rows():
     noise, signal = torch.randint(2, (2, 80, 20)), torch.randint(2, (2, 80, 1)).expand(2, 80, 20)
     for (x, held), best in [(noise, 100), (signal, 0)]:
         module = ar.FVSBNModule(20)
-        result = fit(module, x, validation=held, l1=[0, 100], epochs=10, lr=0.1)
+        result = fit(module, x, validation=held, l1=[0, 100], epochs=10, lr=0.1, batch_size=8)
         assert result.l1 == best and nll(module, held) == pytest.approx(
             min(result.validation_nll), abs=1e-4
         )
