@@ -32,10 +32,9 @@ print(
 
 for name, features in [("raw pixels", lambda x: x), ("hidden units", d.hidden)]:
     search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 0.1, 1]})
-    classifier = make_pipeline(StandardScaler(), search).fit(features(x), labels)
-    print(
-        f"Linear classifier on {name}: accuracy {classifier.score(features(test), test_labels):.3f}"
-    )
+    classifier = make_pipeline(StandardScaler(), search).fit(features(x), labels.numpy())
+    accuracy = classifier.score(features(test), test_labels.numpy())
+    print(f"Linear classifier on {name}: accuracy {accuracy:.3f}")
 
 panels = {
     "Damaged digits": damaged[:16],

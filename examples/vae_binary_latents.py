@@ -32,6 +32,7 @@ class VAE(nn.Module):
     def __init__(self, kind: type) -> None:
         super().__init__()
         self.decoder = nn.Linear(LATENTS, 64)
+        self.baseline = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1), nn.Flatten(0))
         self.prior = kind(LATENTS, hidden=32)
         self.encoder = kind(LATENTS, hidden=64, context_features=64)
 
@@ -43,11 +44,15 @@ class VAE(nn.Module):
 
     def guide(self, x: Tensor, batch: int | None = None) -> None:
         with pyro.plate("rows", len(x), subsample_size=batch, dim=-1) as rows:
-            pyro.sample("z", self.encoder(x[rows]))
+            # Without rsample, the gradient needs a baseline: a guess at each row's scaled ELBO.
+            baseline = (self.baseline(x[rows]) - 25) * len(x) / len(rows)
+            pyro.sample(
+                "z", self.encoder(x[rows]), infer={"baseline": {"baseline_value": baseline}}
+            )
 
 
 args = shared.options(__doc__)
-steps, draws = (2, 2) if args.quick else (2000, 1000)
+steps, draws = (2, 2) if args.quick else (4000, 1000)
 x, _, test, _ = shared.digits()
 panels = {}
 for name, kind in [
@@ -57,8 +62,7 @@ for name, kind in [
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     vae = VAE(kind)
-    elbo = ar.LeaveOneOutELBO(num_particles=8, vectorize_particles=True, max_plate_nesting=1)
-    shared.train(vae.model, vae.guide, elbo, steps, 0.01, x, 100)
+    shared.train(vae.model, vae.guide, pyro.infer.TraceGraph_ELBO(), steps, 0.01, x, 100)
     score = shared.importance_weighted(vae.model, vae.guide, test, draws)
     print(f"{name}: held-out log-likelihood {score:.2f}")
     panels[f"{name} ({score:.2f})"] = vae.decoder(vae.prior().sample((2, 16))).sigmoid()

@@ -80,4 +80,5 @@ if __name__ == "__main__":
     torch.save(train_encoder(rank), f"{sys.argv[1]}/encoder-{rank}.pt")
     with pytest.raises(ValueError, match="the same data"):
         ar.fit(ar.FVSBNModule(2), torch.full((10, 2), int(os.environ["RANK"])))
+    torch.distributed.barrier()  # or older versions of gloo can hang as they shut down
     torch.distributed.destroy_process_group()
