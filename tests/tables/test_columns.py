@@ -24,7 +24,10 @@ TIMES = {  # each with one step of its resolution
     "local midnights": (DAYS.dt.tz_localize("Europe/Paris"), "1D"),
     "zone": (MINUTES.dt.tz_localize("UTC").dt.tz_convert("America/New_York"), "1min"),
     "nanoseconds": (pd.Series(pd.to_datetime(STEPS + 1_700_000_000 * 10**9)), "1ns"),
-    "far": (DAYS.astype("datetime64[s]").replace(DAYS[1], np.datetime64("9999-12-31")), "1D"),
+    "far": (
+        DAYS.astype("datetime64[s]").replace(DAYS[1], np.datetime64("9999-12-31")),
+        np.timedelta64(1, "D"),
+    ),
     "first days": (MONTHS, pd.offsets.MonthBegin()),
     "last days": (MONTHS + pd.offsets.MonthEnd(), pd.offsets.MonthEnd()),
     "durations": (pd.Series(pd.to_timedelta(STEPS - 9, "s")), "1s"),
