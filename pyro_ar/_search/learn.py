@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._variables import Variable
+from .._variables import Noise, Variable
 from . import columns
 from .orders import Rules
 from .stages import search_graph
 
 MAX_COLUMNS = 300
+MAX_PARENTS = 6  # by default
 MAX_COPIES = 50_000  # rows made from counts
 MAX_FEATURES = 6000  # their Gram matrix then takes 288 MB
 
@@ -28,7 +29,7 @@ def learn_edges(
     weights: Tensor | np.ndarray | None = None,
     required: Iterable[Edge] = (),
     forbidden: Iterable[Edge] = (),
-    max_parents: int = 6,
+    max_parents: int = MAX_PARENTS,
     progress: bool = True,
 ) -> list[Edge]:
     """Learn the graph of a Bayesian network from data, for any mix of variable types.
@@ -47,7 +48,7 @@ def learn_edges(
             experiment set. Whole numbers are counts. Any other weights are taken as relative.
         required: ``(parent, child)`` pairs that the graph must have.
         forbidden: ``(parent, child)`` pairs that it must not have. The reverse stays allowed.
-        max_parents: The most parents of one node.
+        max_parents: The most parents of one node; 6 by default.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -60,6 +61,30 @@ def learn_edges(
         >>> ar.learn_edges(variables, data, progress=False)
         [('dose', 'effect')]
     """
+    return search_edges(
+        variables,
+        data,
+        Noise(),
+        weights=weights,
+        required=required,
+        forbidden=forbidden,
+        max_parents=max_parents,
+        progress=progress,
+    )
+
+
+def search_edges(
+    variables: Mapping[str, Variable],
+    data: Tensor | np.ndarray,
+    noise: Noise,
+    *,
+    weights: Tensor | np.ndarray | None,
+    required: Iterable[Edge] = (),
+    forbidden: Iterable[Edge] = (),
+    max_parents: int = MAX_PARENTS,
+    progress: bool,
+) -> list[Edge]:
+    """``learn_edges``, with its randomness handed in."""
     x = _rows(variables, data)
     names = list(variables)
     counts = _counts(weights, len(x), names)
@@ -68,7 +93,9 @@ def learn_edges(
     max_parents = checks.whole("max_parents", max_parents, 0)
     _check_rules(musts, bans, max_parents)
     progress = checks.flag("progress", progress)
-    rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    rng = np.random.default_rng(
+        int(torch.randint(2**62, (), generator=noise.generator, device="cpu"))
+    )
 
     x, counts = _spread_out(x, counts)
     # From here on, nothing knows the order in which the columns came.

@@ -16,7 +16,7 @@ from .._models.objective import Objective
 from .._models.parameters import drawing_from
 from .._models.tabular import TableModule
 from .._networks.module import BayesianNetworkModule
-from .._search.learn import learn_edges
+from .._search.learn import search_edges
 from .._training.fit import train
 from .._training.settings import Options
 from .._variables import Noise
@@ -114,9 +114,9 @@ class Training:
         if edges != "learn":
             raise ValueError(f"edges must be (parent, child) pairs or 'learn', found {edges!r}")
         types = {str(column.name): column.type for column in self.layout.columns}
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self.noise.next_seed())
-            return learn_edges(types, self.x, weights=self.weights, progress=self.options.progress)
+        noise = Noise(self.noise.next_seed())
+        progress = self.options.progress
+        return search_edges(types, self.x, noise, weights=self.weights, progress=progress)
 
 
 def _correcting(first: Options, objective: Objective, rows: int, l1: float) -> Options:
