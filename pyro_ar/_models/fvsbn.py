@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
-from .._tensors import linear
 from .._variables import Schema, Uniforms
 from .._variables.orders import Order
 from .._variables.row import Outputs
@@ -17,7 +16,7 @@ from .chain import Chain, Swept
 from .module import AutoregressiveModule
 from .nade_chain import NADEChain, direct_terms
 from .objective import Objective
-from .parameters import weight
+from .parameters import shifted_bias, weight
 
 
 @dataclass(eq=False)
@@ -117,10 +116,7 @@ class FVSBNModule(AutoregressiveModule):
 
     def forward(self, context: Tensor | None = None) -> FVSBN:
         """The distribution, given a context (..., C) if the module takes one."""
-        bias: Tensor = self.bias
-        if (context := self._context(context)) is not None:
-            assert self.context_weight is not None
-            bias = bias + linear(context, self.context_weight)
+        bias = shifted_bias(self.bias, self._context(context), self.context_weight)
         return present(FVSBN, FVSBNChain(self._schema, self.weight, bias))
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:

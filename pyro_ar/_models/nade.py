@@ -10,7 +10,6 @@ from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._scan.backend import ACTIVATIONS
-from .._tensors import linear
 from .._variables import Schema, Units, Variable
 from .._variables.orders import Order
 from .._variables.real import step_sizes
@@ -19,7 +18,7 @@ from .base import MATRIX, Autoregressive, present
 from .module import AutoregressiveModule
 from .nade_chain import NADEChain
 from .objective import Objective
-from .parameters import weight
+from .parameters import shifted_bias, weight
 
 MAX_DEFAULT_DIRECT = 2**22  # the most direct weights, I x O, that a module has unless asked
 
@@ -189,12 +188,9 @@ class NADEModule(AutoregressiveModule):
         return present(NADE, self._chain(context))
 
     def _chain(self, context: Tensor | None) -> NADEChain:
-        hidden_bias: Tensor = self.hidden_bias
-        output_bias: Tensor = self.output_bias
-        if (context := self._context(context)) is not None:
-            assert self.context_hidden_weight is not None and self.context_output_weight is not None
-            hidden_bias = hidden_bias + linear(context, self.context_hidden_weight)
-            output_bias = output_bias + linear(context, self.context_output_weight)
+        context = self._context(context)
+        hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
+        output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
         return NADEChain(
             schema=self._schema,
             activation=self.activation,

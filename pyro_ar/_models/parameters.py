@@ -1,13 +1,14 @@
-"""New parameters, and where their random starting values come from."""
+"""New parameters, where their random starting values come from, and a context's shift."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _checks as checks
+from .._tensors import linear
 from .._variables import Noise
 
 _generator: contextvars.ContextVar[torch.Generator | None] = contextvars.ContextVar(
@@ -24,6 +25,14 @@ def weight(*shape: int, std: float = 0.0) -> nn.Parameter:
         return nn.Parameter(std * torch.randn(shape))
     drawn = torch.randn(shape, generator=generator, device="cpu")
     return nn.Parameter(torch.empty(shape).copy_(std * drawn))
+
+
+def shifted_bias(bias: Tensor, context: Tensor | None, context_weight: Tensor | None) -> Tensor:
+    """A bias (O,), plus the linear terms (..., O) of any standardised context (..., C)."""
+    if context is None:
+        return bias
+    assert context_weight is not None
+    return bias + linear(context, context_weight)
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ... import _checks as checks
-from ..._tensors import linear, take
+from ..._tensors import take
 from ..._variables import Noise, Schema, Variable
 from ..._variables.orders import Order
 from .. import start
 from ..base import present
 from ..module import AutoregressiveModule
-from ..parameters import weight
+from ..parameters import shifted_bias, weight
 from . import gaussian
 from .chain import OrderlessChain
 from .distribution import OrderlessNADE, linked_columns
@@ -114,12 +114,8 @@ class OrderlessNADEModule(AutoregressiveModule):
         return present(OrderlessNADE, self._chain(self._context(context)))
 
     def _chain(self, context: Tensor | None) -> OrderlessChain:
-        hidden_bias: Tensor = self.hidden_bias
-        output_bias: Tensor = self.output_bias
-        if context is not None:
-            assert self.context_hidden_weight is not None and self.context_output_weight is not None
-            hidden_bias = hidden_bias + linear(context, self.context_hidden_weight)
-            output_bias = output_bias + linear(context, self.context_output_weight)
+        hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
+        output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
         unlinked = self.hidden_bias.new_zeros(0, len(self.hidden_bias))
         return OrderlessChain(
             schema=self._schema,
