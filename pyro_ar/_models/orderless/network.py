@@ -194,6 +194,18 @@ class Network(Chain):
             tails.where(shifted.unsqueeze(-1), own_tails),
         )
 
+    def encode(self, columns: Columns, x: Tensor, z: Tensor) -> Tensor:
+        """The inputs (..., I) of cells (..., S), given in the user's units and standardised."""
+        if columns.widths.sum() == columns.schema.inputs:
+            return columns.schema.encode(z)
+        parts = []
+        cells = zip(columns.schema, x.unbind(-1), z.unbind(-1), strict=True)
+        for variable, cell, standard in cells:
+            parts.append(variable.encode(standard))
+            if variable.feature_count:
+                parts.append(variable.features(cell).to(z.dtype).expand(*standard.shape, -1))
+        return torch.cat(parts, -1)
+
     def columns(self, column: int | None = None) -> Columns:
         """One column or, by default, all."""
         schema = self.schema
@@ -232,7 +244,7 @@ class Network(Chain):
         if schema.any_scaled:
             units = self._units(columns)
             x = x.where(shown, units.loc)
-            encoded = _encode(columns, x, units.standardize(x))
+            encoded = self.encode(columns, x, units.standardize(x))
         else:
             encoded = schema.encode(x.nan_to_num())
         centred = encoded - self.input_loc[..., columns.inputs]
@@ -257,18 +269,6 @@ def input_starts(schema: Schema) -> np.ndarray:
     for variable, columns in schema.groups.items():
         widths[columns] += variable.feature_count
     return np.concatenate([[0], widths.cumsum()])
-
-
-def _encode(columns: Columns, x: Tensor, z: Tensor) -> Tensor:
-    """The inputs (..., I) of cells (..., S), which come in the user's units and standardised."""
-    if columns.widths.sum() == columns.schema.inputs:
-        return columns.schema.encode(z)
-    parts = []
-    for variable, cell, standard in zip(columns.schema, x.unbind(-1), z.unbind(-1), strict=True):
-        parts.append(variable.encode(standard))
-        if variable.feature_count:
-            parts.append(variable.features(cell).to(z.dtype).expand(*standard.shape, -1))
-    return torch.cat(parts, -1)
 
 
 def _softened(z: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class OrderlessObjective(Objective):
         chain = copy.copy(chain_of(joint))
         chain.precision = training_precision(chain)
         shown = masks(chain, cells.known, self.own_order, noise)
-        dropout = functools.partial(_drop, self.dropout, noise) if self.dropout else None
+        dropout = functools.partial(drop, self.dropout, noise) if self.dropout else None
         if cells.complete:
             return _losses(chain, cells, cells.known, shown, dropout)
         filled = fill(chain, cells, shown, PASSES_IN_TRAINING, noise)
@@ -116,12 +116,12 @@ def _losses(
         weights = weights * cells.power.where(~cells.known.isnan(), 1)
     log_probs = chain.predict(x, shown, dropout).log_prob(x)
     if chain.schema.any_scaled:  # what a mixture makes of a shown cell may be infinite
-        log_probs = _muted(log_probs.where(weights > 0, 0), chain.scale.log())
+        log_probs = muted(log_probs.where(weights > 0, 0), chain.scale.log())
     losses = -(weights * log_probs).sum(-1)
     return losses.where(cells.possible(), math.inf) if cells.regions else losses
 
 
-def _muted(log_probs: Tensor, log_scales: Tensor) -> Tensor:
+def muted(log_probs: Tensor, log_scales: Tensor) -> Tensor:
     """The same values, with gradients that stop growing where a cell is wildly improbable."""
     values = log_probs.detach()
     pull = WILD / (-values - log_scales).clamp(min=WILD)
@@ -148,6 +148,6 @@ def has_bfloat16() -> bool:
     return "+avx512bf16" in get_host_cpu_features()
 
 
-def _drop(share: float, noise: Noise, units: Tensor) -> Tensor:
+def drop(share: float, noise: Noise, units: Tensor) -> Tensor:
     kept = (noise.uniform(units) + (1 - share)).floor_().div_(1 - share)
     return units * kept.to(units.dtype)
