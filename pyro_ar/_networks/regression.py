@@ -13,7 +13,6 @@ from .._models import start
 from .._models.parameters import weight
 from .._tensors import linear
 from .._variables import Conditional, Schema, Units
-from .._variables.real import step_sizes
 from .node import Node, NodeModule
 
 
@@ -112,11 +111,11 @@ class RegressionModule(NodeModule):
         if slopes.any():
             self.weight.copy_(slopes[self.varied].T)
         if self.output_weight is not None:
-            self.output_weight.mul_(step_sizes(self.family.variable, self.bias))  # its noise blurs
+            self.output_weight.mul_(self.family.variable.step_sizes(self.bias))  # its noise blurs
 
     @torch.no_grad()
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:
-        sizes = step_sizes(self.family.variable, self.bias)
+        sizes = self.family.variable.step_sizes(self.bias)
         by_parameter = [
             (self.bias, sizes),
             (self.weight, sizes[self.varied]),

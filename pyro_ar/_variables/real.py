@@ -106,6 +106,16 @@ class Real(Mixture):
         within = " from {:.9g} to {:.9g}".format(*self.bounds) if self.bounded else ""
         return f"a finite number{within}"
 
+    def step_sizes(self, outputs: Tensor) -> Tensor:
+        """A full step would throw the location of a narrow component many of its widths away.
+
+        The power gives the narrowest about the steps, in their own widths, of an ordinary column.
+        """
+        spread = F.softplus(outputs[self.regressed.stop :]).median() + SCALE_FLOOR
+        sizes = torch.ones_like(outputs)
+        sizes[self.regressed] = (spread / FULL_STEP_SPREAD).clamp(max=1) ** 1.5
+        return sizes
+
     def config(self) -> dict[str, Any]:
         return {name: value for name, value in super().config().items() if value is not None}
 
@@ -115,16 +125,7 @@ class Real(Mixture):
 
 
 def step_sizes(variable: Variable, outputs: Tensor) -> Tensor:
-    """The share (O,) of the learning rate that suits each output, given typical ones (O,).
-
-    A full step would throw the location of a narrow component many of its widths away. The
-    power brings the narrowest to about the steps, in their own widths, of an ordinary column.
-    """
-    sizes = torch.ones_like(outputs)
-    if isinstance(variable, Real):
-        spread = F.softplus(outputs[variable.regressed.stop :]).median() + SCALE_FLOOR
-        sizes[variable.regressed] = (spread / FULL_STEP_SPREAD).clamp(max=1) ** 1.5
-    return sizes
+    return variable.step_sizes(outputs)
 
 
 class RealMixture(MixtureConditional):

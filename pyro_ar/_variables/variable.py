@@ -145,6 +145,10 @@ class Variable(ABC):
         """Starting outputs (O,), changed to give a share of the mass to ``wild`` values (N,)."""
         return outputs
 
+    def step_sizes(self, outputs: Tensor) -> Tensor:
+        """The share (O,) of the learning rate that suits each output, given typical ones (O,)."""
+        return torch.ones_like(outputs)
+
     def agrees_with(self, other: "Variable") -> bool:
         """Whether two models may give one column these two types, and be mixed."""
         return type(self) is type(other) and self.bounds == other.bounds
