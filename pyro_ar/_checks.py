@@ -111,7 +111,11 @@ def array(name: str, value: Any) -> Tensor:
 
 
 def weights(value: Any, rows: int, labels: Sequence[str]) -> Tensor:
-    """Return weights by row (N,) or by cell (N, D) as float64 on the CPU. Labels name columns."""
+    """Weights by row (N,) or by cell (N, D) as counts, in float64 on the CPU. Labels name columns.
+
+    Whole numbers are counts already. Any others are relative, and are scaled to add up to the
+    number of equal rows that would be as precise (Kish, 1965).
+    """
     found = array("weights", value).detach().cpu().double()
     if found.shape not in ((rows,), (rows, len(labels))):
         raise ValueError(
@@ -127,7 +131,11 @@ def weights(value: Any, rows: int, labels: Sequence[str]) -> Tensor:
         )
     if rows and not found.any():
         raise ValueError("weights is 0 everywhere, expected some above 0")
-    return found
+    if (found == found.round()).all():
+        return found
+    relative = found / found.max()
+    by_row = relative.reshape(rows, -1).amax(1)
+    return relative * by_row.sum() / by_row.square().sum()
 
 
 def matrix_rows(name: str, matrix: Any) -> int:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._variables import Noise, Variable
+from .._models.inputs import checked_rows
+from .._networks.graph import checked_graph
+from .._variables import Noise, Schema, Variable
 from . import columns
 from .orders import Rules
 from .stages import search_graph
@@ -85,22 +87,23 @@ def search_edges(
     progress: bool,
 ) -> list[Edge]:
     """``learn_edges``, with its randomness handed in."""
-    x = _rows(variables, data)
+    schema = checked_graph(variables, edges=()).schema
+    x = _rows(schema, data)
+    counts = _counts(schema, weights, len(x))
     names = list(variables)
-    counts = _counts(weights, len(x), names)
     musts = _edges("required", required, names)
     bans = _edges("forbidden", forbidden, names)
     max_parents = checks.whole("max_parents", max_parents, 0)
     _check_rules(musts, bans, max_parents)
     progress = checks.flag("progress", progress)
-    rng = np.random.default_rng(
-        int(torch.randint(2**62, (), generator=noise.generator, device="cpu"))
-    )
+    seed = torch.randint(2**62, (), generator=noise.generator, device="cpu")
+    rng = np.random.default_rng(int(seed))
 
     x, counts = _spread_out(x, counts)
     # From here on, nothing knows the order in which the columns came.
-    nodes = [names[index] for index in rng.permutation(np.argsort(np.array(names, object)))]
-    places = [names.index(name) for name in nodes]
+    by_name = sorted(range(len(names)), key=names.__getitem__)
+    places = rng.permutation(by_name).tolist()
+    nodes = [names[place] for place in places]
     readers = [
         columns.read(x[:, place], counts[:, place] > 0, variables[name].ordered, rng)
         for name, place in zip(nodes, places, strict=True)
@@ -114,40 +117,25 @@ def search_edges(
     return sorted(edges, key=lambda edge: [names.index(name) for name in edge])
 
 
-def _rows(variables: Any, data: Any) -> np.ndarray:
+def _rows(schema: Schema, data: Any) -> np.ndarray:
     """The data (N, D) as float64, checked against the variables."""
-    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-        raise TypeError(f"variables must map node names, as strings, to types, found {variables!r}")
-    if not 0 < len(variables) <= MAX_COLUMNS:
-        raise ValueError(f"learn_edges takes 1 to {MAX_COLUMNS} columns, found {len(variables)}")
-    x = checks.array("data", data).detach().cpu().double()
-    if x.dim() != 2 or x.shape[1] != len(variables) or not len(x):
-        raise ValueError(
-            f"data must have shape (N, {len(variables)}) with N > 0, found {tuple(x.shape)}"
-        )
-    for (name, variable), cells in zip(variables.items(), x.T, strict=True):
-        if not isinstance(variable, Variable):
-            raise TypeError(f"node {name!r} must have a type such as Real(), found {variable!r}")
-        wrong = cells[~(variable.contains(cells) | cells.isnan())]
-        if len(wrong):
-            raise ValueError(
-                f"node {name!r} of data holds {wrong[0]:.9g}, expected {variable.expects()}"
-            )
+    if len(schema) > MAX_COLUMNS:
+        raise ValueError(f"learn_edges takes 1 to {MAX_COLUMNS} columns, found {len(schema)}")
+    x = checks.array("data", data).cpu().double()
+    x = checked_rows("data", x, schema, like=x)
+    if not len(x):
+        raise ValueError(f"data must have at least one row, found {tuple(x.shape)}")
     return x.numpy()
 
 
-def _counts(weights: Any, rows: int, names: Sequence[str]) -> np.ndarray:
+def _counts(schema: Schema, weights: Any, rows: int) -> np.ndarray:
     """How many observations each cell (N, D) stands for."""
+    shape = rows, len(schema)
     if weights is None:
-        return np.ones((rows, len(names)))
-    given = checks.weights(weights, rows, [f"node {name!r}" for name in names]).numpy()
-    counts = np.broadcast_to(given.reshape(rows, -1), (rows, len(names)))
-    if (counts == counts.round()).all():
-        return counts
-    # Relative weights add up to the number of equal rows that would be as precise (Kish 1965).
-    counts = counts / counts.max()
-    by_row = counts.max(1)
-    return counts * by_row.sum() / (by_row @ by_row)
+        return np.ones(shape)
+    labels = [schema.label(column) for column in range(len(schema))]
+    counts = checks.weights(weights, rows, labels).numpy()
+    return np.broadcast_to(counts.reshape(rows, -1), shape)
 
 
 def _spread_out(x: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
