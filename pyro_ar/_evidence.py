@@ -1,5 +1,6 @@
 """What is known about some rows: values, ranges and sets."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -28,6 +29,12 @@ class Evidence:
         high: Inclusive upper bounds, likewise.
         allowed: For some discrete columns, each by its index or the name of its node, a list of
             values. For a finite one it may be a bool tensor (..., K), from the lowest value up.
+
+    Attributes:
+        known: (..., D), broadcast with the other arguments.
+        low: (..., D), or None.
+        high: (..., D), or None.
+        allowed: Each column's values (M,), or its bool tensor (..., K).
 
     Examples:
         >>> d = ar.NADEModule([ar.Nominal(4), ar.Real()])()
@@ -73,15 +80,6 @@ class Evidence:
         """(..., D)."""
         return self.known.shape
 
-    @property
-    def data(self) -> Tensor:
-        """``known``. Pyro's enumeration reads this and ``dim`` from any observation."""
-        return self.known
-
-    def dim(self) -> int:
-        """The length of ``shape``."""
-        return self.known.dim()
-
     def __len__(self) -> int:
         return len(self.known)
 
@@ -96,6 +94,19 @@ class Evidence:
 
     def __repr__(self) -> str:
         return f"Evidence(shape={tuple(self.shape)})"
+
+    # Pyro takes any observation for a tensor. Its enumeration reads the first two of these, and
+    # render_model calls the third for a copy to write on. They are not for users.
+
+    @property
+    def data(self) -> Tensor:
+        return self.known
+
+    def dim(self) -> int:
+        return self.known.dim()
+
+    def as_subclass(self, kind: type) -> Self:
+        return copy.copy(self)
 
 
 @dataclass

@@ -138,7 +138,8 @@ class Posterior:
 
         Args:
             column: An index, or the name of a node.
-            q: A number from 0 to 1, or a sequence of Q of them, which gives (..., Q).
+            q: A number from 0 to 1, or a sequence of Q of them, which gives (..., Q). 0 and 1
+                give the ends of the support, which may be infinite.
 
         Examples:
             >>> p = ar.posterior(ar.RNADEModule(2)(), torch.tensor([[0.5, torch.nan]] * 3))

@@ -53,7 +53,33 @@ def quantiles(answers: Answers, column: int, levels: Tensor) -> Tensor:
 
             found = least(reaches, like) if ascending is None else _first(reaches, ascending)
             result[part.rows, k] = found.to(result.dtype)
+    if ((levels == 0) | (levels == 1)).any():
+        low, high = _ends(answers, column).unsqueeze(-1)
+        result = low.where((levels == 0) & ~low.isnan(), result)
+        result = high.where((levels == 1) & ~high.isnan(), result)
     return result
+
+
+def _ends(answers: Answers, column: int) -> Tensor:
+    """The lowest and highest values (2, N), which no draw reaches; NaN where a search finds them.
+
+    It does so for a known cell, and for one whose values are listed.
+    """
+    variable = answers.schema.variables[column]
+    query = answers.members[0].query
+    region = query.cells.regions.get(column)
+    ends = answers.centre.new_full((2, len(answers)), math.nan)
+    if variable.states is not None or (region is not None and region.values is not None):
+        return ends
+    levels = ends.new_tensor([[0], [1]])
+    x = query.padded(query.known)
+    by_member = [m.query.model.conditional(x, column).icdf(levels) for m in answers.members]
+    found = torch.cat([own.expand_as(ends) for own in by_member])
+    low, high = found.aminmax(dim=0)
+    if region is not None:
+        low = low.maximum(region.low.ceil() if variable.discrete else region.low)
+        high = high.minimum(region.high.floor() if variable.discrete else region.high)
+    return torch.stack([low, high]).where(answers.possible & ~query.known[:, column], ends)
 
 
 def _parts(answers: Answers, column: int) -> Iterator[Part]:

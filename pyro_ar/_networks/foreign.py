@@ -48,6 +48,9 @@ class Foreign(Conditional):
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.distribution.mean.to(self.like), self.distribution.variance.to(self.like)
 
+    def ends(self) -> tuple[Tensor, Tensor]:
+        return bounds(self.distribution, self.like)
+
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         choice, _ = torch.broadcast_tensors(uniforms.choice, self.like)
         choice = choice.clamp(min=torch.finfo(choice.dtype).eps / 4)  # 0 may stand for -inf

@@ -1,5 +1,6 @@
 """The distribution of one cell, given the cells before it."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -47,8 +48,15 @@ class Conditional(ABC):
         return self.log_mass(Region.below(x)).exp().clamp(max=1)
 
     def icdf(self, q: Tensor) -> Tensor:
-        """The least value whose ``cdf`` reaches ``q``."""
-        return self._quantile(q, Region.below(torch.full_like(q, math.inf)))
+        """The least value whose ``cdf`` reaches ``q``. At 0 and 1, an end of the support."""
+        x = self._quantile(q, Region.below(torch.full_like(q, math.inf)))
+        if (ends := self.ends()) is None:
+            return x
+        return x.where(q > 0, ends[0]).where(q < 1, ends[1])
+
+    def ends(self) -> tuple[Tensor, Tensor] | None:
+        """The ends of the support, if a tail may be too thin for a search to find them."""
+        return None
 
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         """Turn noise into a value, within ``region``. If that has no mass, any value may come."""
@@ -59,7 +67,7 @@ class Conditional(ABC):
 
     def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
         if region is None:
-            return self.icdf(uniforms.choice)
+            return self.icdf(uniforms.choice.clamp(min=torch.finfo(uniforms.choice.dtype).tiny))
         return self._quantile(uniforms.choice, region)
 
     def _log_masses_in_set(self, values: Tensor, region: Region) -> Tensor:
@@ -97,6 +105,9 @@ class Point(Conditional):
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.value, torch.zeros_like(self.value)
 
+    def ends(self) -> tuple[Tensor, Tensor]:
+        return self.value, self.value
+
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         return torch.broadcast_tensors(self.value, uniforms.choice)[0]
 
@@ -123,6 +134,13 @@ class Blend(Conditional):
         means = torch.stack([mean.expand_as(self.like) for mean, _ in own])
         variances = torch.stack([variance.expand_as(self.like) for _, variance in own])
         return pooled(self.log_weights.exp(), means, variances)
+
+    def ends(self) -> tuple[Tensor, Tensor] | None:
+        known = [ends for member in self.members if (ends := member.ends()) is not None]
+        if len(known) < len(self.members):
+            return None
+        lows, highs = zip(*known, strict=True)
+        return functools.reduce(torch.minimum, lows), functools.reduce(torch.maximum, highs)
 
     def _mix(self, log_probs: list[Tensor]) -> Tensor:
         terms = [weight + own for weight, own in zip(self.log_weights, log_probs, strict=True)]

@@ -131,6 +131,10 @@ class MixtureConditional(Conditional):
         log_mass = log_sum(self._within(parts, interval).log_weights, [0])
         return self._normalized(parts, log_mass).masked_fill(empty, -math.inf)
 
+    def ends(self) -> tuple[Tensor, Tensor]:
+        low, high = self.variable.bounds
+        return self.outputs.new_full((), low), self.outputs.new_full((), high)
+
     def moments(self) -> tuple[Tensor, Tensor]:
         """By the trapezoid rule over each component's quantiles, at normal scores from -5 to 5."""
         parts = self._components()

@@ -247,6 +247,35 @@ def test_evidence_under_an_enumerated_class():
     assert loss == pytest.approx(-above.mean(-1).log().sum().item(), rel=1e-4)
 
 
+def test_evidence_can_be_observed_in_a_model_that_is_rendered():
+    module = ar.RNADEModule(2, hidden=2, context_features=1)
+    evidence = ar.Evidence(torch.tensor([[0.5, nan], [nan, nan]]), low=[nan, 1.0])
+
+    def model():
+        shift = pyro.sample("shift", pyro.distributions.Normal(0.0, 1.0))
+        with pyro.plate("rows", 2):
+            pyro.sample("x", ar.NanMasked(module(shift[None])), obs=evidence)
+
+    with pytest.warns(UserWarning, match="NanMasked is estimating"):
+        assert "shift -> x" in pyro.render_model(model).source
+        assert "shift" in pyro.infer.inspect.get_dependencies(model)["prior_dependencies"]["x"]
+
+
+def test_quantiles_at_0_and_1_are_the_ends_of_what_the_evidence_allows():
+    variables = [ar.Real(), ar.Integer(low=0), ar.Integer(), ar.Real(high=9)]
+    d = ar.NADEModule(variables, hidden=2)()
+    known = torch.tensor([[nan, nan, nan, 0.5], [0.25, nan, nan, nan], [nan, nan, 7, nan]])
+    evidence = ar.Evidence(
+        known, low=[nan, nan, nan, -1], high=[nan, 4.5, nan, nan], allowed={2: [0, 1]}
+    )
+    p = ar.posterior(d, evidence, particles=1000)
+    ends = torch.stack([p.quantile(column, [0, 1]) for column in range(4)], 1)
+    assert ends[0].tolist() == [[-math.inf, math.inf], [0, 4], [0, 1], [0.5, 0.5]]
+    assert ends[1].tolist() == [[0.25, 0.25], [0, 4], [0, 1], [-1, 9]]
+    assert not ends[2].any()  # the row is impossible
+    assert d.conditional(known[1], 0).icdf([0, 1]).tolist() == [-math.inf, math.inf]
+
+
 def test_every_answer_about_no_rows():
     p = ar.posterior(finite("nade")(), torch.zeros(0, 4))
     answers = p.quantile(0, [0.5]), p.cdf(0, 2), p.mode, p.variance, p.probs([1, 2])

@@ -99,8 +99,9 @@ def test_ranges_and_quantiles(case):
     assert ar.NanMasked(soft).log_prob(between).item() == pytest.approx(math.log(mass), abs=1e-3)
     drawn = ar.posterior(soft, between).sample((50,))[:, 1]
     assert low <= drawn.min() < drawn.max() <= 4
-    found = ar.posterior(soft, blank).quantile("set", 0.8)
-    assert found.item() == pytest.approx(oracle.ppf(0.8), abs=1e-3)
+    low, middle, high = ar.posterior(soft, blank).quantile("set", [0, 0.8, 1]).tolist()
+    assert middle == pytest.approx(oracle.ppf(0.8), abs=1e-3)
+    assert (low, high) == oracle.support()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._variables import Conditional, Noise, Region, Uniforms, Units
+from pyro_ar._variables.conditional import Blend
 
 from .. import reference
 
@@ -90,6 +91,15 @@ def test_icdf_is_the_least_value_that_reaches_a_level(variable):
     for q, x in zip(levels, conditional.icdf(number(levels)).tolist(), strict=True):
         assert true_mass(variable, outputs, -math.inf, x - 1e-6) < q
         assert true_mass(variable, outputs, -math.inf, x) >= q - 1e-10
+
+
+@every_type
+def test_icdf_at_0_and_1_is_an_end_of_the_support(variable):
+    conditional, _ = make(variable)
+    both = Blend([conditional, conditional], number([0.5, 0.5]).log())
+    for own in (conditional, both):
+        assert tuple(own.icdf(number([0, 1])).tolist()) == variable.bounds
+        assert own.draw(Uniforms(number(0), number(0))).isfinite()
 
 
 @every_type
