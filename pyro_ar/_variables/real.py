@@ -89,9 +89,10 @@ class Real(Mixture):
 
     @property
     def rule(self) -> Rule:
-        truncated = TRUNCATED_GAUSSIAN if self.family == "gaussian" else TRUNCATED_LAPLACE
+        laplace = self.family == "laplace"
+        truncated = TRUNCATED_LAPLACE if laplace else TRUNCATED_GAUSSIAN
         kind = truncated if self.bounded else MIXTURE
-        return Rule(kind, self.logits, self.components, SCALE_FLOOR, *self.bounds)
+        return Rule(kind, self.logits, self.components, SCALE_FLOOR, *self.bounds, laplace)
 
     def conditional(self, outputs: Tensor, units: Units) -> "RealMixture":
         return RealMixture(self, outputs, units)

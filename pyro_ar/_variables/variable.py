@@ -16,12 +16,12 @@ from .units import Units
 
 MAX_STATES = 4096  # the most values of a "finite" variable, and of an enumerated Pyro site
 
-# The kinds of conditional that the compiled sampler can draw.
+# The kinds of conditional that the kernels know.
 BERNOULLI, SOFTMAX, MIXTURE, BINNED, TRUNCATED_GAUSSIAN, TRUNCATED_LAPLACE = range(6)
 
 
 class Rule(NamedTuple):
-    """A variable as the compiled sampler reads it."""
+    """A variable as the kernels read it."""
 
     kind: int
     logits: int = 0
@@ -29,6 +29,7 @@ class Rule(NamedTuple):
     floor: float = 0.0
     low: float = -math.inf
     high: float = math.inf
+    laplace: bool = False  # whether a mixture's components are
 
 
 class Variable(ABC):
@@ -105,7 +106,7 @@ class Variable(ABC):
 
     @property
     def rule(self) -> Rule | None:
-        """How the compiled sampler draws it. Without a rule, the torch backend does."""
+        """What the kernels need to know of it. Without a rule, torch serves it."""
         return None
 
     def deviate(self, uniforms: Uniforms) -> Tensor:
