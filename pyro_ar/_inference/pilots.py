@@ -55,20 +55,30 @@ def pilot(query: Query, particles: int, noise: Noise, *, only_sharp: bool = Fals
     for_windows = min(ample, OVER_FINAL * particles)
 
     explorers = max(for_tables, particles // 2) if values else for_tables
-    population = _explore(query, explorers, query.hidden & listed, noise.branch(0))
-    unsteered = slice(int(TRYING * explorers), None)
+    trying = int(TRYING * explorers)
+    tried = query.hidden & listed
+    if values:
+        scouts = _explore(query, explorers, tried, noise.branch(0))
+        unsteered = slice(trying, None)
+    else:  # with no values to try, the unsteered share alone shows which rows need windows
+        scouts = _explore(query, max(explorers - trying, 4), tried, noise.branch(0))
+        unsteered = slice(None)
+
     numeric = query.hidden & ~listed
-    needy = _is_sharp(population, unsteered)
+    needy = _is_sharp(scouts, unsteered)
     if not only_sharp:  # windows pay where they gain more than plain particles would for their cost
-        log_weight = population.log_weight[unsteered]
+        log_weight = scouts.log_weight[unsteered]
         break_even = 0.5 * particles / (particles + WINDOW_COST * for_windows)
         uneven = _effective_share(log_weight) < max(break_even, 1.5 / len(log_weight))
         needy |= uneven & (numeric.sum(-1) <= FEW_WINDOWS)
     numeric &= (needy & (numeric.sum(-1) <= MAX_WINDOWS))[:, None]
+    if not (tried | numeric).any():
+        return Piloted(None, scouts.log_evidence)
 
+    population = scouts if values else _explore(query, explorers, tried, noise.branch(-1))
     proposal = _refit(population, *_compact(query, numeric))
     proposal.share.masked_fill_(numeric, SHARES[-1])
-    found = Piloted(proposal, population.log_evidence)
+    found = Piloted(proposal, scouts.log_evidence)
     windowed = numeric.any(-1)
     for rows, count in ((windowed, for_windows), (proposal.share.any(-1) & ~windowed, for_tables)):
         _improve(found, query, torch.nonzero(rows)[:, 0], numeric, count, noise)

@@ -11,6 +11,7 @@ import pyro_ar as ar
 from pyro_ar._evidence import Cells
 from pyro_ar._inference import answers, findings, particles
 from pyro_ar._inference.marginal import evidence_solvers, log_marginal
+from pyro_ar._inference.population import Population
 from pyro_ar._models.base import joint_of
 from pyro_ar._variables import Noise
 
@@ -157,3 +158,17 @@ def test_the_default_particles_shrink_with_the_model_and_progress_shows(capsys):
     for progress in (None, False, True):
         ar.posterior(build("binary")(), torch.tensor([nan, 1, nan, 0]), progress=progress)
         assert ("100%" in capsys.readouterr().err) == bool(progress)
+
+
+def test_mild_real_holes_pay_for_a_small_pilot_only(monkeypatch):
+    d, _ = gaussian(torch.full((3, 3), 0.2).tril(-1), torch.ones(3))
+    counts, run = [], Population.run
+
+    def counted(population, *arguments):
+        counts.append(len(population.x))
+        run(population, *arguments)
+
+    monkeypatch.setattr(Population, "run", counted)
+    with pytest.warns(UserWarning, match="NanMasked is estimating"):
+        ar.NanMasked(d, particles=64).log_prob(torch.tensor([nan, nan, 0.5]))
+    assert counts == [16, 64]
