@@ -31,8 +31,8 @@ class AutoNADE(AutoGuide):
     ``Real`` columns through ``biject_to``, so it can have several modes. Sites in a plate join
     the row, which rules out subsampling them. Train it with ``LeaveOneOutELBO``.
 
-    The first call runs the model 256 times. The guide starts with the centre and half the spread
-    of the values in those runs, and refuses a model whose sites differ between them.
+    The first call runs the model about 256 times. The guide starts with the centre and half the
+    spread of the values in those runs, and refuses a model whose sites differ between them.
 
     Args:
         model: A Pyro model.

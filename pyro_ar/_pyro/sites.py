@@ -51,7 +51,8 @@ class Site:
         The outer plates' dimensions broadcast against those of the site's own plates.
         """
         rank = max(flat.dim() - 1, len(self.batch_shape))
-        outer, own = ((1,) * (rank - len(s)) + s for s in (flat.shape[:-1], self.batch_shape))
+        outer = (1,) * (rank - flat.dim() + 1) + flat.shape[:-1]
+        own = (1,) * (rank - len(self.batch_shape)) + self.batch_shape
         if any(a > 1 and b > 1 for a, b in zip(outer, own, strict=True)):
             raise ValueError(
                 f"site {self.name!r} has batch shape {tuple(self.batch_shape)}, which collides "
@@ -100,7 +101,8 @@ class ContinuousSite(Site):
 
 def read_site(message: Any, components: int) -> Site:
     """The columns for a site of a trace."""
-    support, shape = base_support(message), message["fn"].shape()
+    support = base_support(message)
+    shape = message["fn"].shape()
     if isinstance(support, RowSupport) and not isinstance(support, BoundedRows):  # our own prior
         row = [_with_components(variable, components) for variable in support.schema]
         return Site(message, row * math.prod(shape[:-1]))
@@ -118,7 +120,8 @@ def read_site(message: Any, components: int) -> Site:
 
 def base_support(message: Any) -> Any:
     """A site's constraint, without the wrappers that ``to_event`` and mixtures put around it."""
-    support, mixed = message["fn"].support, False
+    support = message["fn"].support
+    mixed = False
     while hasattr(support, "base_constraint"):
         mixed = mixed or not isinstance(support, constraints.independent)
         support = support.base_constraint

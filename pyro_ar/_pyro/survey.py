@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import init_to_sample, init_to_value
 from pyro.infer.autoguide.guides import prototype_hide_fn
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
@@ -17,6 +18,7 @@ from torch.distributions import biject_to
 from .sites import ContinuousSite, Site, base_support, read_site
 
 RUNS = 256
+REPLAYS = 8
 TAIL = 0.05  # the share of the draws, at each end, that has no say in how far a start may reach
 POINT_SCALE = 0.2  # around a start that never varies; the guide halves it, to Pyro's usual 0.1
 VAGUE_SCALE = 5.0  # of a constrained site's coordinates: a prior wider than this is no start
@@ -51,7 +53,25 @@ def survey(model: Callable[[], Any], init_loc_fn: InitFunction, components: int)
     ]
     if vague:  # such as Gamma(0.001, 0.001), whose draws also ruin those of the sites below it
         found = _survey(model, _Start(init_loc_fn, vague), components)
-    return found._replace(rows=_tame(found))
+    found = found._replace(rows=_tame(found))
+    _replay(model, found, components)
+    return found
+
+
+def _replay(model: Callable[[], Any], found: Survey, components: int) -> None:
+    """Require the same sites at some starting rows, since runs from one point show no change."""
+    sites = {site.name: site for site in found.sites}
+    for row in found.rows[:REPLAYS]:
+        values = {site.name: site.value(site.spread(row[own])) for site, own in found.columns()}
+        start = _Start(init_to_value(values=values, fallback=init_to_sample), vague=())
+        _require_same(sites, _read_sites(_run(model, start), components))
+
+
+def _run(model: Callable[[], Any], start: "_Start") -> Trace:
+    """The latent sites of one run."""
+    # A prior's wilder draws may overflow the likelihood's parameters, which are of no interest.
+    with poutine.block(), pyro.validation_enabled(False):
+        return poutine.trace(poutine.block(start(model), prototype_hide_fn)).get_trace()
 
 
 def _is_vague(cells: Tensor) -> bool:
@@ -75,7 +95,8 @@ class _Start(Messenger):
             msg["value"] = self._value(msg).expand(msg["fn"].shape())
 
     def _value(self, msg: Any) -> Tensor:
-        prior, support = msg["fn"], base_support(msg)
+        prior = msg["fn"]
+        support = base_support(msg)
         if msg["name"] in self.vague:
             return _near_origin(prior, support, prior.sample().dtype)
         try:
@@ -96,10 +117,7 @@ def _near_origin(prior: Any, support: Any, dtype: torch.dtype | None) -> Tensor:
 
 
 def _survey(model: Callable[[], Any], start: _Start, components: int) -> Survey:
-    traced = poutine.trace(poutine.block(start(model), prototype_hide_fn))
-    # A prior's wilder draws may overflow the likelihood's parameters, which are of no interest.
-    with poutine.block(), pyro.validation_enabled(False):
-        traces = [traced.get_trace() for _ in range(RUNS)]
+    traces = [_run(model, start) for _ in range(RUNS)]
     with torch.no_grad():
         sites = _read_sites(traces[0], components)
         if not sites:

@@ -180,7 +180,8 @@ def test_it_learns_two_modes_tied_to_a_discrete_site():
     train(model, guide, 150, lr=0.01)
     ratios, values = log_ratios(model, guide, 5000)
     evidence = dist.Normal(0.0, math.hypot(2, 0.5)).log_prob(torch.tensor(1.5))
-    assert 0 < evidence - ratios.mean() < 0.05
+    standard_error = ratios.std() / math.sqrt(len(ratios))
+    assert -4 * standard_error < evidence - ratios.mean() < 0.05  # an estimate of the KL
     assert (values["z"] > 0).float().mean() == pytest.approx(0.3, abs=0.05)
 
 
@@ -359,6 +360,23 @@ def test_a_model_that_it_cannot_serve(model, message):
         ar.AutoNADE(model)()
 
 
+@pytest.mark.parametrize("start", [init_to_mean, init_to_feasible])
+@pytest.mark.parametrize(
+    "prior, message",
+    [
+        (lambda scale: dist.Uniform(0.0, scale), "site 'z' changes its support"),
+        (lambda scale: dist.Normal(0.0, 1.0) if scale > 1 else None, "site 'z' is in only some"),
+    ],
+)
+def test_a_fixed_start_does_not_hide_sites_that_change(start, prior, message):
+    def model():
+        if (fn := prior(pyro.sample("scale", dist.Exponential(1.0)))) is not None:
+            pyro.sample("z", fn)
+
+    with pytest.raises(ValueError, match=message):
+        ar.AutoNADE(model, init_loc_fn=start)()
+
+
 @pytest.mark.parametrize("name, value", [("scale", -1.0), ("k", 3), ("on", 0.5)])
 def test_a_start_outside_the_support(name, value):
     with pytest.raises(ValueError, match=f"site '{name}' are not inside its support"):
@@ -413,7 +431,7 @@ def test_beside_a_site_that_trace_enum_elbo_sums_out():
     torch.testing.assert_close(found, expected + score, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore")  # the tracer's
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_jit_trace_elbo_gives_the_gradient_of_trace_elbo():
     guide = ar.AutoNADE(one_normal, hidden=2)
     guide()
