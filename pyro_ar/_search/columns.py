@@ -88,7 +88,9 @@ class Labels(Column):
         if np.isnan(raw).all():  # an empty column says as little as a constant one
             raw = np.zeros(len(raw))
         known = ~np.isnan(raw)
-        _, first, index, counts = np.unique(raw[known], True, True, True)
+        _, first, index, counts = np.unique(
+            raw[known], return_index=True, return_inverse=True, return_counts=True
+        )
         rank = np.lexsort((first, -counts)).argsort().clip(max=MAX_LEVELS - 1)
         self.values = np.full(len(raw), np.nan)
         self.values[known] = rank[index]
@@ -160,14 +162,17 @@ class Numbers(Column):
         basis = np.vstack([np.eye(plain, len(terms)), curves])
 
         def without(mixes: np.ndarray, others: np.ndarray) -> np.ndarray:
-            return mixes - np.linalg.lstsq((others @ terms).T, (mixes @ terms).T)[0].T @ others
+            """Mixes of the terms, less what the other mixes explain of them."""
+            slopes = np.linalg.lstsq((others @ terms).T, (mixes @ terms).T, rcond=None)[0]
+            return mixes - slopes.T @ others
 
         curves = without(curves, basis[[0, len(self.warps)]])
         axes, sizes, _ = np.linalg.svd(curves @ terms, full_matrices=False)
         kept = sizes > 1e-6 * sizes[0]
-        lines = without(basis[1:plain], basis[:1])
-        first, extra = lines[len(self.warps) - 1], np.delete(lines, len(self.warps) - 1, 0)
         curves = axes.T[kept] @ curves
+        lines = without(basis[1:plain], basis[:1])
+        first = lines[len(self.warps) - 1]  # on the scale of the knots
+        extra = np.delete(lines, len(self.warps) - 1, 0)  # any other scale's, and any spike's
         rotation = np.vstack([first, curves[:1], extra, curves[1:]])
         self.rotation = rotation / (rotation @ terms).std(1, keepdims=True)
         variances = (sizes[kept] / sizes[0]) ** 2

@@ -1,15 +1,25 @@
 """Guesses for the holes: draws from the current network given the rest of each row."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .columns import Column
 from .orders import Graph, Rules
 from .rows import Cells, Family, Rows
-from .scores import Parents, Score, best_model, careful_evidence
+from .scores import Model, Parents, Score, best_model, careful_evidence
 
 FEW_ROWS = 100  # too few to confirm an edge by
 GRID = 8  # values that a number chooses from in one step
 SPACINGS = (0.5, 0.12, 0.3, 0.03, 0.2, 0.01)  # of that grid in each sweep, in standard deviations
+
+
+class Options(NamedTuple):
+    """M values for each of H holes."""
+
+    values: np.ndarray  # (M, H)
+    log_widths: np.ndarray  # of the stretch that each stands for, or 0 for a level
+    log_marginal: np.ndarray  # its density in the column, for a hole that an experiment set
 
 
 def first_guess(column: Column, rng: np.random.Generator) -> Cells:
@@ -22,34 +32,51 @@ def first_guess(column: Column, rng: np.random.Generator) -> Cells:
 
 def redraw(rows: Rows, graph: Graph, rng: np.random.Generator) -> Rows:
     """Fit the graph to the rows, and draw their holes again by a few sweeps of Gibbs sampling."""
-    families = [[child, *sorted(parents)] for child, parents in enumerate(graph)]
     models = {
-        child: best_model(rows.family(child, parents))
-        for child, *parents in families
+        child: best_model(rows.family(child, sorted(parents)))
+        for child, parents in enumerate(graph)
         if rows.weights[child].any() and rows.cells[child].column.levels != 1
     }
     cells = list(rows.cells)
+    holed = [node for node, own in enumerate(cells) if own.column.holes.any()]
     for spacing in SPACINGS:
-        for node, own in enumerate(rows.cells):
-            holes = np.flatnonzero(own.column.holes)
-            if not len(holes):
-                continue
-            options, log_weights, log_marginal = _options(cells[node], holes, spacing, rng)
-            index = np.tile(holes, len(options))
-            trial = Cells(own.column, options.ravel(), own.blur[index])
-            for child, model in models.items():
-                if node in families[child]:
-                    members = [trial if m == node else cells[m][index] for m in families[child]]
-                    family = Family(members[0], members[1:], rows.weights[child, index])
-                    # A cell that an experiment set says nothing about its parents.
-                    log_prob = np.where(family.weights > 0, model.log_prob(family), 0)
-                    log_weights = log_weights + log_prob.reshape(options.shape)
-            log_weights += np.where(rows.weights[node, holes] > 0, 0, log_marginal)
-            choice = (log_weights + rng.gumbel(size=options.shape)).argmax(0)
-            values = cells[node].values.copy()
-            values[holes] = options[choice, np.arange(len(holes))]
-            cells[node] = Cells(own.column, values, own.blur)
+        for node in holed:
+            cells[node] = _gibbs_step(Rows(cells, rows.weights), graph, models, node, spacing, rng)
     return Rows(cells, rows.weights)
+
+
+def _gibbs_step(
+    rows: Rows,
+    graph: Graph,
+    models: dict[int, Model],
+    node: int,
+    spacing: float,
+    rng: np.random.Generator,
+) -> Cells:
+    """One column, with each hole drawn anew given the rest of its row."""
+    own = rows.cells[node]
+    holes = np.flatnonzero(own.column.holes)
+    options = _options(own, holes, spacing, rng)
+    shape = options.values.shape
+    index = np.tile(holes, len(options.values))
+    trial = Cells(own.column, options.values.ravel(), own.blur[index])
+
+    def member(column: int) -> Cells:
+        return trial if column == node else rows.cells[column][index]
+
+    log_weights = options.log_widths
+    for child, model in models.items():
+        if node == child or node in graph[child]:
+            parents = [member(parent) for parent in sorted(graph[child])]
+            family = Family(member(child), parents, rows.weights[child, index])
+            # A cell that an experiment set says nothing about its parents.
+            log_prob = np.where(family.weights > 0, model.log_prob(family), 0)
+            log_weights = log_weights + log_prob.reshape(shape)
+    log_weights = log_weights + np.where(rows.weights[node, holes] > 0, 0, options.log_marginal)
+    choice = (log_weights + rng.gumbel(size=shape)).argmax(0)
+    values = own.values.copy()
+    values[holes] = options.values[choice, np.arange(len(holes))]
+    return Cells(own.column, values, own.blur)
 
 
 def confirm(score: Score, graph: Graph, rules: Rules) -> Graph:
@@ -82,11 +109,10 @@ def _gain(rows: Rows, child: int, parents: Parents, parent: int, tested: np.ndar
     return with_it - without
 
 
-def _options(
-    cells: Cells, holes: np.ndarray, spacing: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Values (M, H) for the holes to choose from, the current ones among them."""
-    column, current = cells.column, cells.values[holes]
+def _options(cells: Cells, holes: np.ndarray, spacing: float, rng: np.random.Generator) -> Options:
+    """Values for the holes to choose from, the current ones among them."""
+    column = cells.column
+    current = cells.values[holes]
     if column.levels:  # a value from each level
         known = column.values[~column.holes]
         codes = column.codes(known)
@@ -94,10 +120,10 @@ def _options(
             [rng.choice(known[codes == level], len(holes)) for level in range(column.levels)]
         )
         options[column.codes(current), np.arange(len(holes))] = current
-        return options, np.zeros(options.shape), np.log(np.bincount(codes))[:, None]
+        return Options(options, np.zeros(options.shape), np.log(np.bincount(codes))[:, None])
     warp = column.warps[-1]
     steps = np.arange(GRID)[:, None] - rng.integers(GRID, size=len(holes))
     grid = warp(current) + spacing * steps
     options = warp.invert(grid)
     log_slopes = warp.log_slope(options)
-    return options, -log_slopes, log_slopes - grid**2 / 2
+    return Options(options, -log_slopes, log_slopes - grid**2 / 2)
