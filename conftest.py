@@ -11,7 +11,7 @@ hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
-torch.set_num_threads(1)  # the tests run in parallel; test_scan.py asks for more
+torch.set_num_threads(1)  # the tests run in parallel; those of the scan ask for more
 
 
 @pytest.fixture(autouse=True)

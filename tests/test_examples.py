@@ -16,7 +16,8 @@ PAGES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore")
+# A reduced example trains a poor model and asks with few particles.
+@pytest.mark.filterwarnings("ignore:the effective sample size")
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example(example, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(example.parent)

@@ -117,7 +117,7 @@ def test_a_chain_against_forward_backward(make):
         [hide(d.sample(), 0.5), hide(torch.randint(2, (64,)).float(), 0.8), d.sample()]
     )
     evidence[2, :-4] = nan
-    p = ar.posterior(d, evidence)
+    p = ar.posterior(d, evidence, particles=6000)
     assert not p.exact.any() and (p.ess > 2000).all()
     for r, row in enumerate(evidence):
         log_evidence, means = forward_backward(d, row)
@@ -321,7 +321,7 @@ def test_nan_masked_warns_once_and_can_refuse_to_estimate():
         ar.NanMasked(d, particles=0).log_prob(x)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_nan_masked_refuses_tracing():
     with pytest.raises(ValueError, match="refuses tracing"):
         torch.jit.trace(

@@ -183,18 +183,16 @@ def test_real_samples_match_log_prob(path, options):
 
     @torch.no_grad()
     def p_value(x, column):  # each cell's conditional CDF is uniform
-        rows = x.repeat(len(grid), 1, 1)
+        rows = (x if column == 0 else x[:1]).repeat(len(grid), 1, 1)  # column 1 depends on nothing
         rows[..., column] = grid[:, None]
-        cdfs = integrate.cumulative_trapezoid(
-            d.log_prob_by_variable(rows)[..., column].exp().T, grid, initial=0
-        )
-        return stats.kstest(
-            [np.interp(v, grid, cdf) for v, cdf in zip(x[:, column], cdfs, strict=True)], "uniform"
-        ).pvalue
+        densities = d.log_prob_by_variable(rows)[..., column].exp().T
+        cdfs = integrate.cumulative_trapezoid(densities, grid, initial=0)
+        pairs = zip(x[:, column], np.broadcast_to(cdfs, (len(x), len(grid))), strict=True)
+        return stats.kstest([np.interp(v, grid, cdf) for v, cdf in pairs], "uniform").pvalue
 
     x = d.sample((1000,))
     assert p_value(x, 0) > 1e-3 and p_value(x, 1) > 1e-3
-    assert p_value(x.flip(-1), 0) < 1e-6
+    assert p_value(x.flip(-1), 1) < 1e-6
 
 
 def test_the_seed_fixes_the_samples(name, path):

@@ -12,8 +12,6 @@ from pyro_ar._networks import pgmpy
 
 from .test_networks import KINDS, example, finite
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-
 
 def saved(module, folder):
     ar.save(module, folder / "network.safetensors")

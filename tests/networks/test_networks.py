@@ -23,7 +23,6 @@ from pyro_ar._inference import elimination
 from .. import reference
 from ..samples import gradients, hide, randomize
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 example = functools.cache(get_example_model)
 B = ar.Binary()
 FINITE = {"d": ar.Nominal(3), "a": B, "b": ar.Integer(low=1, high=3, components=2), "c": B}

@@ -22,9 +22,8 @@ from ..samples import DISCRETE, MODULES, ORDER, build, gradients, randomize
 from ..scan.test_backends import on_the_torch_path
 
 Y = torch.tensor([0.5, 1.0, 0.0, 1.5])
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
-)
+# Tracing warns of each shape that it reads as a number. The tests show that its results are right.
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 
 
 def nothing(*_):
@@ -92,8 +91,9 @@ def test_as_a_likelihood_in_nested_subsampled_masked_and_scaled_plates(name, elb
             pyro.sample("x", d.mask(mask), obs=x[rows])
 
     loss = -1.5 * module(context).log_prob(x[rows])[:, mask].sum()
+    estimator = elbo(max_plate_nesting=2, strict_enumeration_warning=False)  # nothing is latent
     assert_close(
-        loss_and_gradients(elbo(max_plate_nesting=2), model, nothing, module),
+        loss_and_gradients(estimator, model, nothing, module),
         expected(loss, module),
         atol=1e-4,
         rtol=1e-4,
@@ -283,14 +283,21 @@ def test_importance_and_wake_sleep(name):
     assert_close(found, expected(target, prior, q)[1], atol=0.04, rtol=0)
 
 
+def nuts(model, step_size):
+    """400 draws. A step that is known to suit spares most of the warm-up."""
+    kernel = infer.NUTS(
+        model, step_size=step_size, adapt_step_size=False, adapt_mass_matrix=False, max_tree_depth=2
+    )
+    mcmc = infer.MCMC(kernel, num_samples=400, warmup_steps=10, disable_progbar=True)
+    mcmc.run()
+    return mcmc.get_samples()
+
+
 def test_nuts_with_an_rnade_prior():
     prior, mean, covariance = gaussian_prior()
-    mcmc = infer.MCMC(
-        infer.NUTS(noisy_copy(prior)), num_samples=400, warmup_steps=80, disable_progbar=True
-    )
-    mcmc.run()
-    assert_close(mcmc.get_samples()["z"].mean(0), mean, atol=0.15, rtol=0)
-    assert_close(mcmc.get_samples()["z"].T.cov(), covariance, atol=0.15, rtol=0)
+    z = nuts(noisy_copy(prior), step_size=0.6)["z"]
+    assert_close(z.mean(0), mean, atol=0.15, rtol=0)
+    assert_close(z.T.cov(), covariance, atol=0.15, rtol=0)
 
 
 def test_nuts_over_fvsbn_weights():
@@ -301,11 +308,10 @@ def test_nuts_over_fvsbn_weights():
         with pyro.plate("rows", len(x)):
             pyro.sample("x", ar.FVSBN(weight, torch.zeros(2)), obs=x)
 
-    mcmc = infer.MCMC(infer.NUTS(model), num_samples=400, warmup_steps=80, disable_progbar=True)
-    mcmc.run()
+    drawn = nuts(model, step_size=0.8)["weight"][:, 1, 0]
     w = torch.linspace(-6, 6, 1001)
     density = (-(w**2) / 2 + 9 * w.sigmoid().log() + (-w).sigmoid().log()).softmax(0)
-    assert_close(mcmc.get_samples()["weight"][:, 1, 0].mean(), density @ w, atol=0.12, rtol=0)
+    assert_close(drawn.mean(), density @ w, atol=0.12, rtol=0)
 
 
 @pytest.mark.parametrize("elbo", [infer.Trace_ELBO, infer.TraceMeanField_ELBO])
@@ -420,11 +426,10 @@ def test_two_modules_train_a_frozen_one_does_not_and_all_pickle(name):
         for new, old in zip(modules, before, strict=True)
     ] == [1, 1, 0]
     for wrap in (lambda m: m(), lambda m: m):
-        model()
+        poutine.trace(model).get_trace()  # registering attaches Pyro's weak references again
         thawed = pickle.loads(pickle.dumps(wrap(modules[0])))
-        assert (thawed() if isinstance(thawed, torch.nn.Module) else thawed).log_prob(x) == modules[
-            0
-        ]().log_prob(x)
+        d = thawed() if isinstance(thawed, torch.nn.Module) else thawed
+        assert d.log_prob(x) == modules[0]().log_prob(x)
 
 
 def test_register_refuses_a_reused_name():
@@ -506,7 +511,7 @@ def test_torch_func_transforms(name):
     assert_close(batched, tuple(exact.values()))
 
 
-@pytest.mark.parametrize("name", ["fvsbn", "mixed", "rnade"])
+@pytest.mark.parametrize("name", ["fvsbn", "mixed"])  # one type of column, and every type
 def test_torch_compile(name):
     module = build(name, ORDER)
     x = module().sample((3,))
