@@ -84,6 +84,8 @@ class Schema:
             if key not in self.names:
                 raise ValueError(f"unknown node {key!r}; the nodes are {list(self.names)}")
             return self.names.index(key)
+        if isinstance(key, Tensor) and not key.dim():  # such as an entry of ``d.order``
+            key = key.item()
         if not -len(self) <= checks.whole("column", key) < len(self):
             raise ValueError(f"there is no column {key} among {len(self)}")
         return int(key) % len(self)

@@ -291,6 +291,8 @@ def test_a_conditional_is_the_models_own_term():
             found = d.conditional(hidden, column).log_prob(x[:, column])
             assert_close(found, d.log_prob_by_variable(x)[:, column])
     assert d.conditional(x, "b").mean.isnan().all()
+    terms = [d.conditional(x, column).log_prob(x[:, column]) for column in d.order]
+    assert_close(sum(terms), d.log_prob(x))
 
 
 def test_an_ensembles_conditional_weighs_its_members_by_the_earlier_cells():
