@@ -103,6 +103,11 @@ def read_site(message: Any, components: int) -> Site:
     """The columns for a site of a trace."""
     support = base_support(message)
     shape = message["fn"].shape()
+    if not math.prod(shape):
+        raise ValueError(
+            f"site {message['name']!r} has the empty shape {tuple(shape)}, so AutoNADE has no "
+            "column for it; leave it out of the model"
+        )
     if isinstance(support, RowSupport) and not isinstance(support, BoundedRows):  # our own prior
         row = [_with_components(variable, components) for variable in support.schema]
         return Site(message, row * math.prod(shape[:-1]))

@@ -352,6 +352,7 @@ def after_a_coin(prior):
         (after_a_coin(lambda c: dist.Binomial(1 + c, 0.5)), "site 'z' changes its support"),
         (after_a_coin(lambda c: dist.Multinomial(3, torch.ones(2))), "no column for site 'z'"),
         (after_a_coin(lambda c: dist.ProjectedNormal(torch.ones(2))), "no column for site 'z'"),
+        (after_a_coin(lambda c: dist.Normal(torch.zeros(0), 1.0).to_event(1)), "'z' has the empty"),
         (lambda: None, "no latent site"),
     ],
 )
