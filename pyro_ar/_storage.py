@@ -71,19 +71,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     }
     _restore(header, tensors)  # never replace a good file by one that would not open
     header["checksum"] = _checksum(header, tensors)
-    content = safetensors.torch.save(tensors, {KEY: json.dumps(header)})
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+    _write(Path(path).resolve(), safetensors.torch.save(tensors, {KEY: json.dumps(header)}))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -119,6 +107,25 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"cannot load {path}: {error}") from error
     except (TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: its metadata is damaged ({error!r})") from error
+
+
+def _write(target: Path, content: bytes) -> None:
+    """Write beside the target, and replace it only once all is on disk."""
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(target)) from None  # not the draft's name
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import safetensors
 import safetensors.torch
@@ -12,6 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import pyro_ar as ar
+from pyro_ar._models.module import internals
 
 from .samples import MODULES, build, randomize
 from .tables.test_tables import EDGES, pets, quick
@@ -44,13 +47,62 @@ def bounded_and_wild():
     return module
 
 
+def named_network():
+    """Bounds, tails and names of states, on the graph that learn_edges finds in such rows."""
+    variables = {"wet": ar.Binary(), "rain": ar.Real(low=0, components=2), "n": ar.Integer(low=0)}
+    rain = torch.randn(200).exp()
+    x = torch.stack([rain > 1, rain, torch.arange(200) % 3], -1)
+    x[0, 1] = 1e5
+    names = {"wet": ["no", ("yes", 1)]}
+    module = ar.BayesianNetworkModule(
+        variables, [("rain", "wet")], hidden=3, context_features=2, state_names=names
+    )
+    module.initialize(x, context=torch.randn(200, 2))
+    return randomize(module, 0.3)
+
+
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
     "bounded-wild": bounded_and_wild,
+    "network-learned": named_network,
     "ensemble": lambda: ar.EnsembleModule(
         [build(n, context_features=2) for n in ("fvsbn", "binary")]
     ),
 }
+TABLES = {}  # each gives a fitted table and its frame
+CASES = {  # what each file must score
+    kind: case
+    for path in sorted(SAVED.glob("1-*scores.json"))
+    for kind, case in json.loads(path.read_text()).items()
+}
+DEFAULTS = {
+    "fvsbn": lambda: ar.FVSBNModule(2),
+    "nade": lambda: ar.NADEModule(2),
+    "rnade": lambda: ar.RNADEModule(1),
+    "network": lambda: ar.BayesianNetworkModule(
+        {"a": ar.Binary(), "b": ar.Real(components=1)}, [("a", "b")]
+    ),
+}
+
+
+def model_for_a_guide():
+    on = pyro.sample("on", dist.Bernoulli(0.7))
+    with pyro.plate("pair", 2):
+        pyro.sample("rate", dist.Gamma(2 + on, 1.0))
+    pyro.sample("count", dist.Poisson(4.0))
+
+
+def states(name):
+    """Some state_dicts that were stored as tensors, and the cases beside them."""
+    with safetensors.safe_open(SAVED / f"states-{name}.safetensors", "pt") as file:
+        cases = json.loads(file.metadata()["cases"])
+    return safetensors.torch.load_file(SAVED / f"states-{name}.safetensors"), cases
+
+
+def assert_scores(d, case):
+    assert d.log_prob(torch.tensor(case["rows"])).tolist() == pytest.approx(
+        case["scores"], rel=1e-5
+    )
 
 
 def rewrite(path, change):
@@ -95,17 +147,52 @@ def test_a_loaded_table_is_identical(edges, file):
     assert (loaded.score_samples(pets()) == table.score_samples(pets())).all()
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "table", "table-network", "table-raw"])
+@pytest.mark.parametrize("kind", sorted({*KINDS, *TABLES, *CASES}))
 def test_files_of_format_1_still_load(kind):
-    """Never rewrite these files: they stand for what users have stored."""
-    model = ar.load(SAVED / f"1-{kind}.safetensors")
-    cases = [json.loads(path.read_text()) for path in SAVED.glob("1-*scores.json")]
-    case = next(own[kind] for own in cases if kind in own)
+    """Never rewrite these files: they stand for what users have stored. freeze.py adds one."""
+    model, case = ar.load(SAVED / f"1-{kind}.safetensors"), CASES[kind]
     if kind in KINDS:
-        scores = model(torch.tensor(case["context"])).log_prob(torch.tensor(case["rows"]))
+        assert_scores(model(torch.tensor(case["context"])), case)
     else:
         scores = model.score_samples(pd.DataFrame(case["rows"]))
-    assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
+        assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"orderless"}))  # its file has other ones
+def test_a_stored_state_dict_loads_into_a_module_with_the_same_arguments(kind):
+    module, case = KINDS[kind](), CASES[kind]
+    module.load_state_dict(safetensors.torch.load_file(SAVED / f"1-{kind}.safetensors"))
+    assert_scores(module(torch.tensor(case["context"])), case)
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_a_state_dict_of_the_first_release_fits_the_default_arguments(kind):
+    tensors, cases = states("default")
+    module = DEFAULTS[kind]()
+    module.load_state_dict(
+        {key.split("/")[1]: own for key, own in tensors.items() if key.startswith(f"{kind}/")}
+    )
+    assert_scores(module(), cases[kind])
+
+
+def test_a_stored_state_dict_of_a_guide_gives_the_same_guide():
+    tensors, case = states("guide")
+    guide = ar.AutoNADE(model_for_a_guide, hidden=3)
+    guide()  # which builds its parameters
+    guide.load_state_dict(tensors)
+    assert_scores(guide.row(), case)
+    for name, median in guide.median().items():  # so the columns still stand for the same sites
+        assert_close(median, torch.tensor(case["medians"][name]), atol=0.1, rtol=0)
+
+
+def test_a_stored_network_keeps_its_names_and_takes_soft_interventions():
+    module, case = ar.load(SAVED / "1-network-learned.safetensors"), CASES["network-learned"]
+    assert module.edges == [("rain", "wet")]
+    assert internals(module).config()["state_names"] == {"wet": ["no", ("yes", 1)]}
+    d, rows = module(torch.tensor(case["context"])), torch.tensor(case["rows"])
+    shower = dist.Exponential(2.0)
+    change = shower.log_prob(rows[:, 1]) - d.log_prob_by_variable(rows)[:, 1]
+    assert_close(d.do({"rain": shower}).log_prob(rows), torch.tensor(case["scores"]) + change)
 
 
 def test_a_failed_write_leaves_the_old_file_whole(file, monkeypatch):
@@ -117,6 +204,13 @@ def test_a_failed_write_leaves_the_old_file_whole(file, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         ar.save(build("fvsbn"), file)
     assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
+
+
+def test_an_error_of_the_system_names_the_users_path(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent.model'"):
+        ar.save(build("fvsbn"), tmp_path / "absent" / "model")
+    with pytest.raises(OSError, match=f"{tmp_path.name}'$"):
+        ar.save(build("fvsbn"), tmp_path)
 
 
 def test_truncated_and_foreign_files(file):

@@ -1,0 +1,38 @@
+"""Add a file to tests/saved, with its scores: ``python -m tests.freeze KIND ...``.
+
+A kind is one of ``KINDS`` or ``TABLES`` in test_storage.py. No file is ever replaced.
+"""
+
+import json
+import sys
+
+import torch
+
+import pyro_ar as ar
+
+from .test_storage import KINDS, SAVED, TABLES
+
+
+def freeze(kind):
+    path = SAVED / f"1-{kind}.safetensors"
+    if path.exists():
+        raise FileExistsError(f"{path} stands for what users have stored; add another kind")
+    torch.manual_seed(0)
+    if kind in KINDS:
+        model = KINDS[kind]()
+        context = torch.randn(4, 2)
+        rows = model(context).sample()
+        scores = model(context).log_prob(rows)
+        case = {"context": context.tolist(), "rows": rows.tolist(), "scores": scores.tolist()}
+    else:
+        model, frame = TABLES[kind]()
+        rows = frame.dropna().head(4)
+        case = {"rows": rows.to_dict("list"), "scores": model.score_samples(rows).tolist()}
+    scores_text = json.dumps({kind: case})
+    ar.save(model, path)
+    path.with_name(f"1-{kind}-scores.json").write_text(scores_text + "\n")
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[1:]:
+        freeze(kind)
