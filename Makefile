@@ -19,11 +19,11 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
-# Install a built wheel with only its required dependencies, and run the README outside the checkout.
+# Install a built wheel, and then the last commit by its git URL, and run the README from each.
 wheel: $(READY)
 	rm -rf build dist
 	$(BIN)/python -m build
-	bash .ci/check-install dist/*.whl
+	bash .ci/check-install "file://$$(realpath dist/*.whl)" "git+file://$(CURDIR)"
 
 # Run the tests on the oldest versions allowed. Numba versions would overwrite each other's cache.
 floors: $(FLOORS)/ready
