@@ -63,13 +63,15 @@ def quantiles(answers: Answers, column: int, levels: Tensor) -> Tensor:
 def _ends(answers: Answers, column: int) -> Tensor:
     """The lowest and highest values (2, N), which no draw reaches; NaN where a search finds them.
 
-    It does so for a known cell, and for one whose values are listed.
+    It does so for a known cell, a finite one, one in a set, and a rounded number within its bounds.
     """
     variable = answers.schema.variables[column]
     query = answers.members[0].query
     region = query.cells.regions.get(column)
     ends = answers.centre.new_full((2, len(answers)), math.nan)
-    if variable.states is not None or (region is not None and region.values is not None):
+    in_a_set = region is not None and region.values is not None
+    rounded = variable.has_point_masses and not variable.discrete
+    if variable.states is not None or in_a_set or rounded:
         return ends
     levels = ends.new_tensor([[0], [1]])
     x = query.padded(query.known)
