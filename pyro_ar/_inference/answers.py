@@ -1,5 +1,6 @@
 """The posterior of any model or ensemble, for N flat rows, with its randomness handed in."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -131,10 +132,11 @@ class Answers:
             delay=0 if progress else PATIENCE,
             disable=progress is False,
         ) as bar:
+            room = findings.KEPT_NUMBERS // len(self.members)
             for number, member in enumerate(self.members):
-
-                def report(done: float, before: int = number * rows) -> None:
-                    bar.update(before + done - bar.n)
-
-                room = findings.KEPT_NUMBERS // len(self.members)
+                report = functools.partial(_advance, bar, number * rows)
                 member.gather(noise.branch(number), room, report)
+
+
+def _advance(bar: tqdm, before: int, done: float) -> None:
+    bar.update(before + done - bar.n)

@@ -1,7 +1,7 @@
 """The posterior probability of ranges, sets and joint values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -30,9 +30,7 @@ def probability(answers: Answers, event: Mapping[int, Region], shape: torch.Size
     result = answers.shares.new_zeros(shape.numel())
     for member, share in zip(answers.members, answers.shares, strict=True):
         estimate, variance = _ratio(answers, member, event, shape, places)
-        estimated = torch.nonzero((variance > 0).any(0) & (member.log_evidence > -math.inf))[:, 0]
-        for rows in answers.chunks(estimated, max(answers.particles, 1)):
-            x = member.draw(rows, answers.particles, EvenNoise(answers.seed))
+        for rows, x in _draws(answers, member, (variance > 0).any(0)):
             counted = torch.stack([_share_inside(x, flat, own) for own in places[:, rows]])
             its_variance = 1 / (counted * member.ess[rows].clamp(max=len(x)))
             better = its_variance * (1 - counted) < variance[:, rows]
@@ -62,9 +60,7 @@ def joint_probs(answers: Answers, columns: Sequence[int]) -> Tensor:
     for member, share in zip(answers.members, answers.shares, strict=True):
         exact = member.ess.isinf()
         own = _ratio(answers, member, event, shape, places, exact)[0]
-        estimated = torch.nonzero(~exact & (member.log_evidence > -math.inf))[:, 0]
-        for rows in answers.chunks(estimated, max(answers.particles, 1)):
-            x = member.draw(rows, answers.particles, EvenNoise(answers.seed))
+        for rows, x in _draws(answers, member, ~exact):
             number = torch.zeros_like(x[..., 0], dtype=torch.long)
             for column, count in zip(columns, states, strict=True):
                 number = number * count + (x[..., column] - int(schema.first[column])).long()
@@ -78,6 +74,13 @@ def places_by_row(answers: Answers, shape: torch.Size) -> Tensor:
     """The flat positions (V, N) in ``shape`` to which each of the answers' rows broadcasts."""
     owner = answers.members[0].query.index.view(answers.shape).expand(shape).flatten()
     return owner.argsort(stable=True).view(len(answers), len(owner) // max(len(answers), 1)).T
+
+
+def _draws(answers: Answers, member: Findings, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The possible rows (r,) among the ``wanted`` (N,), in chunks, with their draws (n, r, D)."""
+    index = torch.nonzero(wanted & (member.log_evidence > -math.inf))[:, 0]
+    for rows in answers.chunks(index, max(answers.particles, 1)):
+        yield rows, member.draw(rows, answers.particles, EvenNoise(answers.seed))
 
 
 def _ratio(

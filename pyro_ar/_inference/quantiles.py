@@ -1,5 +1,6 @@
 """The posterior CDF of one column, and its inverse."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -25,6 +26,9 @@ class Part(NamedTuple):
     cdf: Curve
     draws: Tensor | None  # (n, r), of the column; None where the CDF is exact
 
+    def reaches(self, target: Tensor, x: Tensor) -> Tensor:
+        return self.cdf(x) >= target
+
 
 @torch.no_grad()
 def cdf(answers: Answers, column: int, values: Tensor) -> Tensor:
@@ -45,12 +49,7 @@ def quantiles(answers: Answers, column: int, levels: Tensor) -> Tensor:
         whole = part.cdf(torch.full_like(like, math.inf))  # 1, but for rounding
         ascending = None if part.draws is None else part.draws.sort(0).values
         for k, level in enumerate(levels.clamp(min=torch.finfo(like.dtype).tiny)):
-
-            def reaches(
-                x: Tensor, curve: Curve = part.cdf, target: Tensor = level * whole
-            ) -> Tensor:
-                return curve(x) >= target
-
+            reaches = functools.partial(part.reaches, level * whole)
             found = least(reaches, like) if ascending is None else _first(reaches, ascending)
             result[part.rows, k] = found.to(result.dtype)
     if ((levels == 0) | (levels == 1)).any():

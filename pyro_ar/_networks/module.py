@@ -16,8 +16,8 @@ from .chain import NetworkChain
 from .distribution import BayesianNetwork
 from .graph import checked_graph
 from .node import NodeModule
-from .regression import RegressionModule
-from .table import TableModule, table_cells
+from .regression import RegressionNodeModule
+from .table import TableNodeModule, table_cells
 
 KINDS = ("table", "linear", "neural")
 MAX_DEFAULT_TABLE = 2**10  # cells
@@ -146,9 +146,9 @@ class BayesianNetworkModule(AutoregressiveModule):
 
     def _node(self, column: int, parents: Sequence[int], kind: str) -> NodeModule:
         if kind == "table":
-            return TableModule(self._schema, column, parents, self.context_features)
+            return TableNodeModule(self._schema, column, parents, self.context_features)
         hidden = self.hidden if kind == "neural" else 0
-        return RegressionModule(self._schema, column, parents, self.context_features, hidden)
+        return RegressionNodeModule(self._schema, column, parents, self.context_features, hidden)
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         for node in self.nodes:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._variables import Binary, Nominal, Schema, Variable
 from .node import Node
-from .table import MAX_TABLE, table_cells
+from .table import checked_cells
 
 CHUNK = 2**14  # combinations of parents that are tabulated at once
 
@@ -57,11 +57,7 @@ def write(schema: Schema, nodes: Sequence[Node], state_names: StateNames, like: 
                 f"to_pgmpy needs finite nodes, but {schema.label(column)} is {variable}"
             )
     for column, node in enumerate(nodes):
-        if (cells := table_cells(schema, [column, *node.parents])) > MAX_TABLE:
-            raise ValueError(
-                f"the table of {schema.label(column)} would have {cells:,} cells, more than the "
-                f"limit of {MAX_TABLE:,}"
-            )
+        checked_cells(schema, [column, *node.parents])
     from pgmpy.factors.discrete import TabularCPD  # pgmpy is optional
     from pgmpy.models import DiscreteBayesianNetwork
 

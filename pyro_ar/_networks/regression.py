@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._models import start
-from .._models.parameters import weight
+from .._models.parameters import shifted_bias, weight
 from .._tensors import linear
 from .._variables import Conditional, Schema, Units
 from .node import Node, NodeModule
@@ -52,7 +52,7 @@ class Regression(Node):
         return outputs + linear(hidden, self.output_weight)
 
 
-class RegressionModule(NodeModule):
+class RegressionNodeModule(NodeModule):
     """A linear node if ``hidden`` is 0, and otherwise a neural one."""
 
     def __init__(
@@ -68,25 +68,30 @@ class RegressionModule(NodeModule):
         inputs = sum(parent.inputs for parent in self.family.parent_variables)
         self.varied = slice(0, variable.outputs) if hidden else variable.regressed
         varied = self.varied.stop - self.varied.start
-        C = context_features
-        H = hidden if parents or context_features else 0
-        std = 1 / math.sqrt(max(len(parents) + C, 1))
+        contexts = context_features
+        sources = len(parents) + contexts
+        std = 1 / math.sqrt(max(sources, 1))
         self.bias = nn.Parameter(variable.start(torch.zeros(0)))
         self.weight = weight(inputs, varied, std=0.01)
-        self.context_weight = weight(C, varied) if C else None
-        self.input_weight = weight(inputs, H, std=std) if H else None
-        self.hidden_bias = weight(H, std=0.5) if H else None
-        self.output_weight = weight(H, variable.outputs, std=0.01 / math.sqrt(H)) if H else None
-        self.context_hidden_weight = weight(C, H, std=std) if C and H else None
+        self.context_weight = weight(contexts, varied) if contexts else None
+        self.input_weight: nn.Parameter | None = None
+        self.hidden_bias: nn.Parameter | None = None
+        self.output_weight: nn.Parameter | None = None
+        self.context_hidden_weight: nn.Parameter | None = None
+        if hidden and sources:  # without any source, hidden units would be constants
+            self.input_weight = weight(inputs, hidden, std=std)
+            self.hidden_bias = weight(hidden, std=0.5)
+            self.output_weight = weight(hidden, variable.outputs, std=0.01 / math.sqrt(hidden))
+            self.context_hidden_weight = weight(contexts, hidden, std=std) if contexts else None
 
     def forward(self, context: Tensor | None, units: Units) -> Regression:
         padding = self.varied.start, self.family.variable.outputs - self.varied.stop
         bias: Tensor = self.bias
-        hidden_bias: Tensor | None = self.hidden_bias
         if context is not None and self.context_weight is not None:
             bias = bias + F.pad(linear(context, self.context_weight), padding)
-            if hidden_bias is not None and self.context_hidden_weight is not None:
-                hidden_bias = hidden_bias + linear(context, self.context_hidden_weight)
+        hidden_bias = None
+        if self.hidden_bias is not None:
+            hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
         return Regression(
             family=self.family,
             loc=units.loc[self.columns],
@@ -116,10 +121,12 @@ class RegressionModule(NodeModule):
     @torch.no_grad()
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:
         sizes = self.family.variable.step_sizes(self.bias)
+        if sizes.min() == 1:
+            return {}
         by_parameter = [
             (self.bias, sizes),
             (self.weight, sizes[self.varied]),
             (self.context_weight, sizes[self.varied]),
             (self.output_weight, sizes),
         ]
-        return {p: own for p, own in by_parameter if p is not None and sizes.min() < 1}
+        return {parameter: own for parameter, own in by_parameter if parameter is not None}

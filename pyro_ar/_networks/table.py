@@ -42,7 +42,7 @@ class Table(Node):
         return Softmax(logits, self.family.variable.first)
 
 
-class TableModule(NodeModule):
+class TableNodeModule(NodeModule):
     possible: Tensor
 
     def __init__(
@@ -55,12 +55,7 @@ class TableModule(NodeModule):
                     f"{schema.label(column)} cannot be a table: {schema.label(member)} is "
                     f"{schema.variables[member]}, which is not finite; use 'linear' or 'neural'"
                 )
-        cells = table_cells(schema, self.columns)
-        if cells > MAX_TABLE:
-            raise ValueError(
-                f"the table of {schema.label(column)} would have {cells:,} cells, more than the "
-                f"limit of {MAX_TABLE:,}; use 'linear' or 'neural'"
-            )
+        cells = checked_cells(schema, self.columns, remedy="; use 'linear' or 'neural'")
         states = int(schema.states[column])
         self.logits = weight(cells // states, states, std=0.1)  # uneven, so a hidden node can learn
         # Zeros are a mask because a parameter at -inf has an infinite gradient under a penalty.
@@ -92,6 +87,17 @@ class TableModule(NodeModule):
 def table_cells(schema: Schema, columns: Sequence[int]) -> int:
     """The joint values of some columns, or 0 unless all are finite."""
     return math.prod(int(schema.states[column]) for column in columns)
+
+
+def checked_cells(schema: Schema, family: Sequence[int], remedy: str = "") -> int:
+    """The size of the table of a node and then its parents, if that is within the limit."""
+    cells = table_cells(schema, family)
+    if cells > MAX_TABLE:
+        raise ValueError(
+            f"the table of {schema.label(family[0])} would have {cells:,} cells, more than the "
+            f"limit of {MAX_TABLE:,}{remedy}"
+        )
+    return cells
 
 
 def combination(

@@ -39,11 +39,9 @@ def register(name: str, module: M) -> M:
     prefix = param_with_module_name(name, "")
     own = {prefix + key: parameter for key, parameter in module.named_parameters()}
     for key, held in pyro.get_param_store()._params.items():
-        if (
-            key.startswith(prefix)
-            and own.get(key) is not held
-            and (key not in own or own[key].requires_grad)
-        ):
+        mine = own.get(key)
+        frozen = mine is not None and not mine.requires_grad
+        if key.startswith(prefix) and mine is not held and not frozen:
             raise ValueError(
                 f"Pyro's parameter store already holds another module named {name!r}, whose "
                 "weights SVI would train instead; use another name, or call "
