@@ -7,36 +7,45 @@ exclude_docs: |
   __pycache__/
 hooks: [docs/mathml.py]
 nav:
-  - index.md
-  - models.md
-  - training.md
-  - pyro.md
-  - guides.md
-  - encoders.md
-  - inference.md
-  - bayesian-networks.md
-  - learning-graphs.md
-  - tables.md
-  - filling-holes.md
-  - finding-anomalies.md
-  - synthetic-rows.md
-  - examples.md
+  - Home: index.md
+  - Tutorial:
+      - tutorial.md
+  - How-to:
+      - filling-holes.md
+      - finding-anomalies.md
+      - synthetic-rows.md
+      - asking-questions.md
+      - learned-prior.md
+      - using-a-guide.md
+      - learning-graphs.md
+      - encoders.md
+      - examples.md
+  - Reference:
+      - models.md
+      - orderless.md
+      - bayesian-networks.md
+      - tables.md
+      - training.md
+      - inference.md
+      - pyro.md
+      - guides.md
+      - graph-search.md
+      - environments.md
+      - compatibility.md
+      - architecture.md
+      - api.md
   - Benchmarks:
-      - benchmarks/index.md
+      - Overview: benchmarks/index.md
       - benchmarks/likelihood.md
       - benchmarks/orderless.md
       - benchmarks/speed.md
+      - benchmarks/tables.md
       - benchmarks/missing.md
-      - benchmarks/awkward.md
       - benchmarks/questions.md
+      - benchmarks/awkward.md
       - benchmarks/guides.md
       - benchmarks/networks.md
       - benchmarks/graphs.md
-      - benchmarks/tables.md
-  - environments.md
-  - compatibility.md
-  - architecture.md
-  - api.md
 validation:
   anchors: warn
 markdown_extensions:
