@@ -9,6 +9,7 @@ from scipy import integrate, stats
 from torch.testing import assert_close
 
 import pyro_ar as ar
+from pyro_ar._models.base import joint_of
 
 from .. import reference
 from ..samples import DISCRETE, MODULES, ORDER, build, randomize
@@ -214,6 +215,7 @@ def test_expand_shares_weights_and_leaves_the_original(name, shape):
         (2, 3, 4),
     )
     assert all(getattr(wide, key) is getattr(d, key) for key in d.arg_constraints)
+    assert joint_of(wide).chains[0] is joint_of(d).chains[0]
     assert torch.equal(wide.log_prob(x[0]), d.log_prob(x[0]).expand(2, 3))
     for smaller in [(), (1,), (2, 4)]:
         with pytest.raises(ValueError, match="cannot expand"):

@@ -238,7 +238,7 @@ def test_a_linear_node_is_least_squares_and_a_neural_one_bends():
         module = ar.BayesianNetworkModule(
             dict.fromkeys("ab", ar.Real(components=1)), [("a", "b")], conditionals={"b": kind}
         )
-        ar.fit(module, x, validation=None, epochs=25, progress=False)
+        ar.fit(module, x, validation=None, epochs=50, batch_size=250, lr=0.03, progress=False)
         entropy = math.log(std * math.sqrt(2 * math.pi * math.e))
         assert -module().log_prob_by_variable(x)[:, 1].mean().item() == pytest.approx(
             entropy, abs=tolerance

@@ -274,8 +274,13 @@ def test_importance_and_wake_sleep(name):
         pyro.sample("z", ar.register("q", q)())
 
     rows, joint = exact_joint(prior)
-    importance = infer.Importance(noisy_copy(prior), guide, num_samples=600).run()
-    assert_close(importance.get_log_normalizer(), joint.logsumexp(0), atol=0.25, rtol=0)
+    importance = infer.WeighedPredictive(
+        noisy_copy(prior), guide=guide, num_samples=6000, parallel=True
+    )()
+    assert_close(importance.log_weights.exp().mean().log(), joint.logsumexp(0), atol=0.1, rtol=0)
+    if name == "binary":  # this one draws its samples one by one, which is slow
+        importance = infer.Importance(noisy_copy(prior), guide, num_samples=600).run()
+        assert_close(importance.get_log_normalizer(), joint.logsumexp(0), atol=0.25, rtol=0)
     wake_sleep = infer.ReweightedWakeSleep(
         num_particles=50_000, insomnia=1.0, vectorize_particles=True, max_plate_nesting=0
     )
