@@ -4,24 +4,27 @@ Contenders take turns within one run, on the same threads, after their results a
 Run it on an otherwise idle machine.
 """
 
+import copy
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
-import numba
-import numpy as np
 import pyro
 import torch
-from common import arguments, peak_megabytes, show
+from common import Data, arguments, peak_megabytes, show, timed
 from plain import Made, Plain
 from torch import Tensor
 
 import pyro_ar as ar
+from pyro_ar._scan.kernels.arrays import REGISTER_BYTES
+from pyro_ar._scan.kernels.compiler import Kernel
+from pyro_ar._scan.kernels.language import Mutable, loop
 
 Work = Callable[[], Any]
 
@@ -62,106 +65,164 @@ def nade(variable: Any, D: int, H: int, ones: float = 0.13, activation: str = "s
 
 def arithmetic_peak() -> float:
     """Float32 multiply-adds a second on all threads, from a loop held in registers."""
-    from pyro_ar._scan.kernels.simd import BYTES, load, total
+    steps = 10**6
 
-    @numba.njit(parallel=True)
-    def spin(threads: int, steps: int, ones: np.ndarray) -> None:
-        for thread in numba.prange(threads):
-            x = load(ones, 0, 0) * 0.5
-            a, b, c = x + 1, x + 2, x + 3
-            for _ in range(steps):
-                a, b, c = a * x + x, b * x + x, c * x + x
-            ones[1, thread] = total(a + b + c)
+    @Kernel
+    def spin(task: Any, numbers: Any) -> None:
+        x = numbers.load(0)
+        sums = [Mutable(x + k) for k in range(12)]
+        for _ in loop(steps):
+            for total in sums:
+                total.set(total * x + x)
+        numbers[task.number + 1] = sum(sums)
 
-    threads, ones = torch.get_num_threads(), np.ones((2, 1024), np.float32)
-    return (
-        threads * 10**6 * 3 * (BYTES // 4) / race(peak=lambda: spin(threads, 10**6, ones))["peak"]
-    )
+    threads = torch.get_num_threads()
+    numbers = torch.full((threads + 1, 64), 0.5)
+    seconds = race(peak=lambda: spin(threads, numbers))["peak"]
+    return threads * steps * 12 * (REGISTER_BYTES // 4) / seconds
 
 
-def ratios() -> None:
-    rows, peak = [], arithmetic_peak()
+def row(name: str, multiply_adds: int, **contenders: Work) -> dict[str, str]:
+    """Our time, our share of the peak, and each peer's time over ours."""
+    times = race(**contenders)
+    ours = times.pop("ours")
+    share = multiply_adds / ours / arithmetic_peak()
+    ratios = {peer: f"{t / ours:,.{2 if t < 4 * ours else 0}f}×" for peer, t in times.items()}
+    return {"Model": name, "ms": f"{1e3 * ours:.2f}", "Of peak": f"{share:.0%}", **ratios}
 
-    def report(work: str, multiply_adds: int, **contenders: Work) -> None:
-        times = race(**contenders)
-        ours = times.pop("ours")
-        rows.append(
-            {
-                "Work": work,
-                "ms": f"{1e3 * ours:.2f}",
-                "Of peak": f"{multiply_adds / ours / peak:.0%}",
-            }
-        )
-        rows[-1] |= {
-            name: f"{seconds / ours:.{2 if seconds < 3 * ours else 1}f}×"
-            for name, seconds in times.items()
-        }
 
-    cases = [
-        ("Binary, 13% ones", nade(ar.Binary(), 784, 500), 128, 784),
-        ("Binary, 50% ones", nade(ar.Binary(), 784, 500, 0.5), 128, 784),
-        ("Nominal", nade(ar.Nominal(16), 64, 256), 128, 0),
-        ("RNADE", nade(ar.Real(components=10), 63, 512, activation="relu"), 256, 512),
-        ("Small", nade(ar.Binary(), 16, 64, 0.5), 128, 0),
+class Case(NamedTuple):
+    name: str
+    module: Any
+    rows: int
+    made_hidden: int = 0
+
+    @property
+    def work(self) -> int:
+        """The multiply-adds of the output layer, for one pass."""
+        return self.rows * self.module.output_weight.numel()
+
+    def made(self) -> Made:
+        variable = self.module.variables[0]
+        return Made(variable, len(self.module.variables), self.made_hidden, variable.outputs)
+
+
+def cases() -> list[Case]:
+    binary = ar.Binary()
+    return [
+        Case("Binary, ReLU, 13% ones", nade(binary, 784, 500, 0.13, "relu"), 128, 784),
+        Case("Binary, ReLU, 50% ones", nade(binary, 784, 500, 0.5, "relu"), 128, 784),
+        Case("RNADE", nade(ar.Real(components=10), 63, 512, activation="relu"), 256, 512),
+        Case("Binary, sigmoid, 13% ones", nade(binary, 784, 500), 128, 784),
+        Case("Binary, sigmoid, 50% ones", nade(binary, 784, 500, 0.5), 128, 784),
+        Case("Nominal", nade(ar.Nominal(16), 64, 256), 128),
+        Case("Small", nade(binary, 16, 64, 0.5), 128),
     ]
 
-    def compare(name: str, module: Any, N: int, made_hidden: int) -> None:
-        x, plain = module().sample((N,)), Plain(module)
-        variable, D, work = module.variables[0], x.shape[1], N * module.output_weight.numel()
-        steps = {
-            "ours": own(module, x),
-            "loop": training(module, plain.loop, x),
-            "cumsum": training(module, plain.cumsum, x),
-        }
-        for peer in ("loop", "cumsum"):
-            torch.testing.assert_close(
-                getattr(plain, peer)(x), module().log_prob(x), rtol=1e-5, atol=1e-4
-            )
-            torch.testing.assert_close(steps[peer](), steps["ours"](), rtol=1e-3, atol=1e-3)
-        if made_hidden:
-            made = Made(variable, D, made_hidden, len(module.output_bias) // D)
-            default = ar.RNADEModule(D) if name == "RNADE" else ar.NADEModule(D)
-            steps |= {"MADE": training(made, made.log_prob, x), "default module": own(default, x)}
-        report(f"{name}: log_prob + backward", 3 * work, **steps)
-        if name not in ("Binary, 13% ones", "RNADE"):
-            return
-        default.initialize(x)
-        with torch.no_grad():
-            scoring = {
-                "ours": lambda: module().log_prob(x),
-                "loop": lambda: plain.loop(x),
-                "cumsum": lambda: plain.cumsum(x),
-            }
-            report(
-                f"{name}: log_prob",
-                work,
-                **scoring,
-                MADE=lambda: made.log_prob(x),
-                **{"default module": lambda: default().log_prob(x)},
-            )
-            scores = [module().log_prob(draws) for draws in (plain.sample(N), x)]
-            assert (scores[0].mean() - scores[1].mean()).abs() < 5 * scores[1].std() * (
-                2 / N
-            ) ** 0.5
-            sampling = {
-                "ours": lambda: module().sample((N,)),
-                "loop": lambda: plain.sample(N),
-                "MADE": lambda: made.sample(N),
-            }
-            report(
-                f"{name}: sample",
-                work,
-                **sampling,
-                **{"default module": lambda: default().sample((N,))},
-            )
 
-    for case in cases:
-        compare(*case)
-    show(
-        f"Each peer's time over ours, on {torch.get_num_threads()} threads; peak {peak / 1e9:.0f} "
-        "G multiply-adds/s",
-        rows,
+def gradients() -> None:
+    rows = []
+    for case in cases():
+        module = case.module
+        x = module().sample((case.rows,))
+        steps = {"ours": own(module, x), "loop": training(module, Plain(module).loop, x)}
+        # In float64, since in float32 a few of the ReLUs fall on either side of their kink.
+        exact = copy.deepcopy(module).double()
+        expected = training(exact, Plain(exact).loop, x.double())()
+        torch.testing.assert_close(own(exact, x)(), expected)
+        if case.made_hidden:
+            made = case.made()
+            steps["MADE"] = training(made, made.log_prob, x)
+        rows.append(row(case.name, 3 * case.work, **steps))
+    peak = f"{arithmetic_peak() / 1e9:.0f} G multiply-adds a second"
+    show(f"log_prob and backward, on {torch.get_num_threads()} threads with a peak of {peak}", rows)
+
+
+@torch.no_grad()
+def scoring_and_sampling() -> None:
+    scoring = []
+    sampling = []
+    for case in cases()[:3]:
+        module, made, plain, count = case.module, case.made(), Plain(case.module), case.rows
+        x = module().sample((count,))
+        torch.testing.assert_close(plain.loop(x), module().log_prob(x), rtol=1e-5, atol=1e-4)
+        scores = [module().log_prob(draws) for draws in (plain.sample(count), x)]
+        assert (scores[0].mean() - scores[1].mean()).abs() < 5 * scores[1].std() * (
+            2 / count
+        ) ** 0.5
+        scorers = {"ours": module().log_prob, "loop": plain.loop, "MADE": made.log_prob}
+        scoring.append(row(case.name, case.work, **{k: partial(f, x) for k, f in scorers.items()}))
+        samplers = {
+            "ours": partial(module().sample, (count,)),
+            "loop": partial(plain.sample, count),
+            "MADE": partial(made.sample, count),
+        }
+        sampling.append(row(case.name, case.work, **samplers))
+    show("log_prob", scoring)
+    show("sample", sampling)
+
+
+def fit_mnist(train: Tensor, valid: Tensor, epochs: int) -> float:
+    """The held-out loss after a whole ``fit``, with defaults but for the sizes."""
+    module = ar.NADEModule(784, hidden=500)
+    result = ar.fit(module, train, validation=valid, epochs=epochs, batch_size=128, progress=False)
+    return min(result.validation_nll)
+
+
+def made_epochs(train: Tensor, valid: Tensor, lr: float) -> Iterator[float]:
+    """The held-out loss of a MADE after each epoch of fused Adam."""
+    made = Made(ar.Binary(), 784, 784, 1)
+    optimizer = torch.optim.Adam(made.parameters(), lr=lr, fused=True)
+    while True:
+        for rows in torch.randperm(len(train)).split(128):
+            optimizer.zero_grad()
+            (-made.log_prob(train[rows]).mean()).backward()
+            optimizer.step()
+        with torch.no_grad():
+            loss = -float(made.log_prob(valid).mean())
+        yield loss
+
+
+def epoch(data: Data) -> None:
+    train, valid, _ = data.mnist()
+    epochs = made_epochs(train, valid, 1e-3)
+    times = race(
+        one=partial(fit_mnist, train, valid, 1),
+        three=partial(fit_mnist, train, valid, 3),
+        made=partial(next, epochs),
     )
+    ours = (times["three"] - times["one"]) / 2
+    figures = {
+        "An epoch": f"{ours:.2f}",
+        "The MADE's": f"{times['made']:.2f}",
+        "Ratio": f"{times['made'] / ours:.2f}×",
+        "Checks and start, once": f"{times['one'] - ours:.2f}",
+    }
+    show("Seconds to fit MNIST, with the validation rows scored after each epoch", [figures])
+
+
+def overtaking(data: Data) -> None:
+    """The MADE runs at each of two rates until five epochs bring nothing, and its best counts."""
+    train, valid, _ = data.mnist()
+    curves = []
+    for lr in (1e-3, 3e-3):
+        start = time.perf_counter()
+        curve: list[tuple[float, float, int, float]] = []
+        for count, loss in enumerate(made_epochs(train, valid, lr), 1):
+            curve.append((loss, time.perf_counter() - start, count, lr))
+            if count >= min(curve)[2] + 5:
+                break
+        curves += curve
+    best, seconds, count, lr = min(curves)
+    rows = [{"Model": f"MADE, lr={lr}", "Epochs": count, "NLL": best, "Seconds": seconds}]
+    fit_mnist(train[:256], valid[:256], 1)  # loads the kernels
+    for epochs in range(1, 30):
+        loss, seconds = timed(fit_mnist, train, valid, epochs)
+        if loss <= best:
+            break
+    rows.append({"Model": "NADE", "Epochs": epochs, "NLL": loss, "Seconds": seconds})
+    rounded = [{k: f"{v:.1f}" if isinstance(v, float) else v for k, v in r.items()} for r in rows]
+    show("Reaching the best held-out loss of a MADE on MNIST", rounded)
 
 
 def svi() -> None:
@@ -188,9 +249,32 @@ def svi() -> None:
         four=step(lambda: independent(*"abcd")),
     )
     print(
-        f"\nA small SVI step takes {times['ours'] / times['one']:.2f}× one with independent "
+        f"\nA small SVI step takes {1e3 * times['ours']:.2f} ms, or "
+        f"{times['ours'] / times['one']:.2f}× one with independent "
         f"Bernoullis, and {times['ours'] / times['four']:.2f}× if they too have four tensors"
     )
+
+
+def svi_on_digits() -> None:
+    x = torch.zeros(128, 784).bernoulli_(0.13)
+    module = ar.NADEModule(784, hidden=500)
+    made = Made(ar.Binary(), 784, 784, 1)
+
+    def ours() -> None:
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", ar.register("digits", module)(), obs=x)
+
+    def theirs() -> None:
+        logits = pyro.module("made", made)(x).squeeze(-1)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", pyro.distributions.Bernoulli(logits=logits).to_event(1), obs=x)
+
+    def step(model: Work) -> Work:
+        adam = pyro.optim.Adam({"fused": True, "lr": 1e-4})
+        return pyro.infer.SVI(model, lambda: None, adam, pyro.infer.Trace_ELBO()).step
+
+    times = race(ours=step(ours), made=step(theirs))
+    show("An SVI step at MNIST's size, in ms", [{k: f"{1e3 * t:.1f}" for k, t in times.items()}])
 
 
 def scaling() -> None:
@@ -235,27 +319,66 @@ from plain import Plain
 
 def first_call() -> None:
     code = """
-import time, torch, pyro_ar as ar
-m, x = ar.NADEModule(784, hidden=500), torch.zeros(128, 784)
-for work in (lambda: m().log_prob(x).sum().backward(), lambda: m().sample((128,))):
-    start = time.perf_counter()
-    work()
-    print(f"{time.perf_counter() - start:.2f}")
+import torch, pyro_ar as ar
+module = ar.NADEModule(784, hidden=500)
+ar.fit(module, torch.zeros(512, 784).bernoulli_(0.13), epochs=1, batch_size=128, progress=False)
+module().sample((128,))
 """
-    with tempfile.TemporaryDirectory() as cache:
-        rows = []
-        for state in ("cold", "warm"):
-            seconds = subprocess.check_output(
-                [sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache}, text=True
-            ).split()
-            rows.append(
-                {"Cache": state, "log_prob + backward": seconds[0], "then sample": seconds[1]}
-            )
-    show("Seconds for the first call in a new process", rows)
+    times: dict[str, list[float]] = {"cold": [], "warm": [], "imports": []}
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, program in (("cold", code), ("warm", code), ("imports", "import pyro_ar")):
+                command = [sys.executable, "-c", program]
+                environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+                times[name].append(timed(subprocess.check_call, command, env=environment)[1])
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    figures = {name: f"{seconds:.1f}" for name, seconds in medians.items()}
+    figures["cold over warm"] = f"{medians['cold'] / medians['warm']:.2f}×"
+    show("Seconds for a new process to fit and sample, by the state of the kernel cache", [figures])
+
+
+def processes() -> None:
+    code = """
+import os, time, torch, pyro_ar as ar
+torch.manual_seed(0)
+x, module = torch.zeros(10240, 784).bernoulli_(0.13), ar.NADEModule(784, hidden=500)
+for size in (128, 128, 1024):  # the first run loads the kernels
+    start = time.perf_counter()
+    ar.fit(module, x, validation=None, epochs=2, batch_size=size, progress=False)
+    if os.environ["RANK"] == "0":
+        print(f"{time.perf_counter() - start:.2f}")
+torch.distributed.destroy_process_group()
+"""
+    rows = []
+    for count, threads in ((1, 1), (1, 2), (2, 1)):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+        command = [sys.executable, *launcher, "--no-python", sys.executable, "-c", code]
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        _, small, large = subprocess.check_output(command, env=environment, text=True).split()
+        rows.append({"Processes": count, "Threads each": threads, "128": small, "1,024": large})
+    show("Seconds under torchrun for two epochs of 10,240 rows, by batch size", rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ratios, svi, scaling, memory, first_call)}
-    for part in arguments(__doc__, list(parts), data=False).parse_args().only:
+    alone = (
+        gradients,
+        scoring_and_sampling,
+        svi,
+        svi_on_digits,
+        scaling,
+        memory,
+        first_call,
+        processes,
+    )
+    parts = {part.__name__: part for part in (*alone, epoch, overtaking)}
+    parser = arguments(__doc__, list(parts), data=False)
+    parser.add_argument("--data", type=Data, metavar="DIR", help="where MNIST is kept")
+    args = parser.parse_args()
+    for name in args.only:
         torch.manual_seed(0)
-        parts[part]()
+        if parts[name] in alone:
+            parts[name]()
+        elif args.data:
+            parts[name](args.data)
+        else:
+            print(f"\n{name} needs --data")

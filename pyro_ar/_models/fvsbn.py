@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -14,7 +15,7 @@ from . import start
 from .base import MATRIX, Autoregressive, present
 from .chain import Chain, Swept
 from .module import AutoregressiveModule
-from .nade_chain import NADEChain, direct_terms
+from .nade_chain import NADEChain
 from .objective import Objective
 from .parameters import shifted_bias, weight
 
@@ -35,13 +36,19 @@ class FVSBNChain(Chain):
         self.check_shapes(weight=(columns, columns), bias=(columns,))
 
     def conditionals(self, x: Tensor) -> Outputs:
-        return Outputs(self.schema, self.bias + direct_terms(self.schema, self.weight, x))
+        return self._without_hidden_units().conditionals(x)
+
+    def log_conditionals(self, x: Tensor) -> Tensor:
+        return self._without_hidden_units().log_conditionals(x)
 
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
+        return self._without_hidden_units().sweep(x, start, stop, uniforms)
+
+    def _without_hidden_units(self) -> NADEChain:
         columns = len(self.schema)
-        without_hidden_units = NADEChain(
+        return NADEChain(
             schema=self.schema,
-            activation="sigmoid",
+            activation="relu",
             input_weight=self.bias.new_zeros(columns, 0),
             hidden_bias=self.bias.new_zeros(0),
             output_weight=self.bias.new_zeros(columns, 0),
@@ -51,7 +58,6 @@ class FVSBNChain(Chain):
             scale=self.bias.new_ones(columns),
             tails=None,
         )
-        return without_hidden_units.sweep(x, start, stop, uniforms)
 
 
 class FVSBN(Autoregressive):
@@ -120,8 +126,8 @@ class FVSBNModule(AutoregressiveModule):
         return present(FVSBN, FVSBNChain(self._schema, self.weight, bias))
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
-        for column, variable in enumerate(self._schema):
-            self.bias[column] = start.marginal(start.Column(variable, x[:, column]))[0]
+        pairs = zip(self._schema, x.T.contiguous(), strict=True)
+        self.bias[:] = torch.cat([start.marginal(start.Column(*pair)) for pair in pairs])
 
     def _objective(self) -> Objective:
         return Objective(self, l1=0.3)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._scan import scan, sweep
-from .._scan.backend import ACTIVATIONS, Layer, Steps
+from .._scan import scan, score, sweep
+from .._scan.backend import ACTIVATIONS, Layer, Shift, Steps, scores_in_units
 from .._tensors import linear, take
 from .._variables import Schema, Uniforms, Units
 from .._variables.row import Outputs
@@ -59,11 +59,14 @@ class NADEChain(Chain):
         )
 
     def conditionals(self, x: Tensor) -> Outputs:
-        z = self._standardize(x)
-        outputs = self.output_bias + scan(self.schema, self.activation, self._layer, z)
-        if self.direct_weight is not None:
-            outputs = outputs + direct_terms(self.schema, self.direct_weight, z)
+        outputs = scan(self.schema, self.activation, self._layer, self._shift, self._standardize(x))
         return Outputs(self.schema, outputs, Units(self.loc, self.scale, self.tails))
+
+    def log_conditionals(self, x: Tensor) -> Tensor:
+        if not scores_in_units(self.schema):
+            return super().log_conditionals(x)
+        terms = score(self.schema, self.activation, self._layer, self._shift, self._standardize(x))
+        return terms - self.units.stretch(x).log() if self.schema.any_scaled else terms
 
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
         schema = self.schema
@@ -114,10 +117,9 @@ class NADEChain(Chain):
     def _layer(self) -> Layer:
         return Layer(self.input_weight, self.hidden_bias, self.output_weight)
 
+    @property
+    def _shift(self) -> Shift:
+        return Shift(self.output_bias, self.direct_weight)
+
     def _standardize(self, x: Tensor) -> Tensor:
         return self.units.standardize(x) if self.schema.any_scaled else x
-
-
-def direct_terms(schema: Schema, weight: Tensor, z: Tensor) -> Tensor:
-    """Each output's linear terms (..., O) in the earlier cells of standardised rows (..., D)."""
-    return linear(schema.encode(z), weight.where(schema.precedes(weight.device), 0).mT)

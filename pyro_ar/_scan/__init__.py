@@ -10,19 +10,20 @@ from torch import Tensor
 
 from .._variables import Schema, Uniforms, Units
 from . import runtime
-from .backend import Backend, Layer, Steps
+from .backend import Backend, Layer, Shift, Steps
 from .torch_backend import TorchBackend
 
 blocked = TorchBackend()
 
 
-def scan(schema: Schema, activation: str, layer: Layer, z: Tensor) -> Tensor:
+def scan(schema: Schema, activation: str, layer: Layer, shift: Shift, z: Tensor) -> Tensor:
     """``Backend.scan``, on the fastest backend that can serve."""
-    (z, *weights), provenance = _unwrap(z, *layer)
-    layer = Layer(*weights)
-    backend = _path([layer.input_weight, layer.output_weight], [z, layer.hidden_bias])
-    outputs = backend.scan(schema, activation, layer, z)
-    return track_provenance(outputs, provenance) if provenance else outputs
+    return _on_rows("scan", schema, activation, z, *layer, *shift)
+
+
+def score(schema: Schema, activation: str, layer: Layer, shift: Shift, z: Tensor) -> Tensor:
+    """``Backend.score``, on the fastest backend that can serve."""
+    return _on_rows("score", schema, activation, z, *layer, *shift)
 
 
 def sweep(
@@ -41,6 +42,13 @@ def sweep(
     backend = _path(matrices, vectors) if compiled else blocked
     result = backend.sweep(schema, activation, layer, x, steps)
     provenance = from_layer | from_steps
+    return track_provenance(result, provenance) if provenance else result
+
+
+def _on_rows(method: str, schema: Schema, activation: str, *tensors: Tensor | None) -> Tensor:
+    (z, W, c, V, bias, direct), provenance = _unwrap(*tensors)
+    backend = _path([W, V] if direct is None else [W, V, direct], [z, c, bias])
+    result = getattr(backend, method)(schema, activation, Layer(W, c, V), Shift(bias, direct), z)
     return track_provenance(result, provenance) if provenance else result
 
 

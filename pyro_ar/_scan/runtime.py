@@ -45,4 +45,6 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.is_cpu
         and torch._C._has_storage(tensor)
+        and not tensor._is_zerotensor()
+        and not tensor.is_neg()
     )

@@ -11,11 +11,21 @@ from torch.utils.checkpoint import checkpoint
 from .._tensors import linear, take
 from .._variables import Schema, Variable
 from . import runtime
-from .backend import ACTIVATIONS, Backend, Layer, Steps
+from .backend import ACTIVATIONS, Backend, Layer, Shift, Steps, direct_terms
 
 
 class TorchBackend(Backend):
-    def scan(self, schema: Schema, activation: str, layer: Layer, z: Tensor) -> Tensor:
+    def scan(
+        self, schema: Schema, activation: str, layer: Layer, shift: Shift, z: Tensor
+    ) -> Tensor:
+        outputs = shift.bias
+        if layer.hidden_bias.shape[-1]:
+            outputs = outputs + self._hidden_terms(schema, activation, layer, z)
+        if shift.direct_weight is not None:
+            outputs = outputs + direct_terms(schema, shift.direct_weight, z)
+        return outputs
+
+    def _hidden_terms(self, schema: Schema, activation: str, layer: Layer, z: Tensor) -> Tensor:
         """Columns go in blocks of sqrt(D), which the backward pass recomputes.
 
         So memory grows as rows x sqrt(D) x H. Tracing and ``torch.func`` cannot recompute, and keep

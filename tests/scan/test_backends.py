@@ -30,6 +30,13 @@ def results(module, x, context=None):
     return scores, torch.autograd.grad(scores.sum(), [x, *module.parameters()]), d.sample((len(x),))
 
 
+def trained(module, x, context=None):
+    """Each cell's score, and the weights' gradients. Kernels do more if rows need none."""
+    terms = module(context).log_prob_by_variable(x)
+    shares = torch.linspace(-1, 2, terms.numel(), dtype=terms.dtype).view_as(terms)
+    return terms, gradients((shares * terms).sum(), module)
+
+
 def on_the_torch_path(function, *args):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_scan, "_path", lambda *_: _scan.blocked)
@@ -75,11 +82,7 @@ def test_the_paths_agree_across_tiles_and_blocks(variables):
     module = ar.NADEModule(variables, hidden=130, order=torch.randperm(len(variables)))
     x = randomize(module, 0.02).double()().sample((141,))
     assert_close(results(module, x), on_the_torch_path(results, module, x))
-
-    def weights_only():  # the backward pass then skips the zeros
-        return gradients(module().log_prob(x).sum(), module)
-
-    assert_close(weights_only(), on_the_torch_path(weights_only))
+    assert_close(trained(module, x), on_the_torch_path(trained, module, x))
 
 
 def test_the_paths_agree_on_part_of_a_sweep(name):
@@ -123,6 +126,7 @@ def test_results_do_not_depend_on_the_number_of_threads(threads, hidden):
     alone = results(module, x)
     threads(2)
     assert_close(results(module, x), alone)
+    assert_close(trained(module, x), on_the_torch_path(trained, module, x))
     assert torch.get_num_threads() == 2
 
 
@@ -167,19 +171,22 @@ def test_importing_changes_no_global_state_and_loads_nothing_heavy():
     """)
 
 
-def test_another_processor_with_nowhere_to_cache():
+def test_another_processor_and_width_with_nowhere_to_cache():
     run(
         """
         import torch
         from numba.core.caching import CacheImpl
         CacheImpl._locator_classes = []  # finds no folder, as if none were writable
+        from pyro_ar._scan.kernels import arrays
+        assert arrays.REGISTER_BYTES == 32
+        arrays.REGISTER_BYTES = 64  # the layout of AVX-512, which LLVM cuts to size
         from tests.scan.test_backends import *
-        from pyro_ar._scan.kernels import scoring, simd
-        module = randomize(ar.NADEModule(MIXED, hidden=45, activation="sigmoid"), 0.2)
-        x = module().sample((37,))
-        expected = on_the_torch_path(results, module, x)
-        assert_close(results(module, x), expected, atol=1e-4, rtol=1e-4)
-        assert simd.BYTES == 128 and scoring.forward.stats.cache_path is None
+        kinds = [ar.Binary(), ar.Nominal(7), ar.Real(components=3)] * 7
+        for variables in (kinds, [ar.Binary()] * 120):
+            module = randomize(ar.NADEModule(variables, hidden=75), 0.1)
+            x = module().sample((37,))
+            expected = on_the_torch_path(trained, module, x)
+            assert_close(trained(module, x), expected, atol=1e-3, rtol=1e-4)
         """,
         NUMBA_CPU_NAME="generic",
     )

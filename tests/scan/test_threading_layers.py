@@ -37,11 +37,10 @@ def own_loop():
     return total
 
 
-@numba.njit(nogil=True, cache=True)
-def greedy(task, tasks, args):
+def greedy(task, out):
     """A kernel whose second task runs out of memory."""
-    memory = np.ones(1 + task * 2**55)
-    args[0][task] = memory.sum()
+    memory = task.scratch(out.dtype, 1 + task.number * 2**55)
+    out[task.number] = memory.address
 
 
 def checker():
@@ -98,7 +97,7 @@ def meanwhile(function):
 
 
 def threads_and_forks(layer):
-    from pyro_ar._scan.kernels.threads import run
+    from pyro_ar._scan.kernels.compiler import Kernel
 
     check = checker()
     check()
@@ -121,7 +120,7 @@ def threads_and_forks(layer):
     check()
 
     with pytest.raises(MemoryError):
-        run(greedy, 2, np.zeros(2))
+        Kernel(greedy)(2, torch.zeros(2))
     check()
 
 

@@ -1,10 +1,10 @@
-"""The recurrence, compiled by Numba: ``a += value * W[slot]``, ``output = V[o] . act(a)``.
+"""The recurrence as machine code: ``a += value * W[slot]``, ``output = V[o] . act(a)``.
 
-Each kernel does share ``task`` of ``tasks``. A bias with B rows serves row n from ``n % B``, and
-so do ``slots``, ``loc``, ``scale`` and ``tails``. A kernel takes the fields of its records as one
-flat tuple. Nothing here checks an index: ``Schema.sparse`` clamps the slots, and the backend checks
-the shapes.
+``language`` explains how kernels are written, and ``compiler`` how they are called. Each does its
+``Task``'s share of the work. An argument with B rows, such as a bias, serves row n from ``n % B``.
+Nothing here checks an index: ``Plan.active`` clamps the slots, and the backend checks the shapes.
 
-All work on a *tile* of rows and a *block* of positions at a time. The block's weights then stay in
-the second-level cache, while each *group* of the tile's rows takes its turn in the first.
+Kernels number inputs and outputs by their place in the order, and a ``Plan`` leads back to the
+weights' own rows. They hand each other outputs as (groups, O, ROWS), so that a vector holds one
+output of several rows.
 """

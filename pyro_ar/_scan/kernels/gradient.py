@@ -1,208 +1,269 @@
-"""The backward pass, which recomputes the hidden units.
+"""The backward pass of the hidden layer, which recomputes its states.
 
-An *event* is an input that changes a row's state. A first pass over the events keeps the state at
-the start of each block. Then, from the last block, the events are replayed onto a tape that is
-read in reverse. Subtracting them instead would let one huge input corrupt every earlier state.
+Hidden units do not interact, so it takes a *strip* of them, one vector wide, and a group of rows
+at a time. A first pass over the events keeps each row's state at the start of each block of
+positions. Then, from the last block, the events are replayed onto a tape that is read in reverse.
+Subtracting them instead would let one huge input corrupt every earlier state.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
+from .arrays import Array, totals
+from .compiler import Kernel, Task
+from .events import Events, Listing
+from .functions import PRECISIONS
+from .language import (
+    INDEX,
+    Mutable,
+    Value,
+    backwards,
+    bits,
+    ceiling,
+    intrinsic,
+    loop,
+    maximum,
+    minimum,
+    tiles,
+    when,
+    where,
+)
+from .records import ROWS, Hidden, Plan, grouped
+from .scoring import activated
+from .strips import Units, strips, vectors_for
 
-from .common import Array, U, activate, cycle, helper, kernel, scratch, share, through
-from .simd import add, get, lanes, load, prefetch, put, total, zeros
-
-TILE, GROUP = 128, 32  # rows
-BLOCK_OUTPUTS, MIN_BLOCK = 64, 4
-AHEAD = 4  # how far weights are prefetched: their rows lie too far apart for the processor to guess
-
-# Each event's tile row, slot and value; and stop[q, k], where those of group q at position k begin.
-Events = tuple[Array, Array, Array, Array]
+BLOCK_EVENTS = 160  # about as many as keep the tape in the first-level cache
+MIN_BLOCK, MAX_BLOCK, MAX_BLOCKS = 4, 64, 256
 
 
 class Gradients(NamedTuple):
     """Partial sums, one for each task that shares out the rows or, for the last, the units."""
 
-    W: Array  # (row tasks, I, H)
-    c: Array  # (row tasks, B, H)
-    V: Array  # (row tasks, O, H)
-    values: Array  # (unit tasks, N, D), with N = 0 if they are not wanted
+    W: Any  # (row tasks, I, H)
+    c: Any  # (row tasks, B, H), zeros
+    V: Any  # (row tasks, O, H)
+    z: Any  # (unit tasks, N, D), zeros, with D = 0 if it is not wanted
 
 
-@kernel
-def backward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
-    """Given ``Known`` rows and their outputs' ``grad`` (N, O), add up the ``Gradients``.
+class Sums:
+    """A task's weights and their gradients, for one strip at a time.
 
-    Hidden units do not interact, so tasks share them out, a vector at a time, and need no
-    gradient of their own; only spare tasks share out the rows.
+    Tasks share out the strips, and need no gradient of their own. Only spare ones share the rows.
     """
-    order, output_start, slots, values, W, c, V, relu, grad, dW, dc, dV, dvalues = args
-    row_task, unit_task = task % len(dW), task // len(dW)
-    low, high = share(len(values), GROUP, row_task, len(dW))
-    units = share(W.shape[1], lanes(W), unit_task, tasks // len(dW))
-    dW, dc, dV, dvalues = dW[row_task], dc[row_task], dV[row_task], dvalues[unit_task]
 
-    D, block = len(order), max(BLOCK_OUTPUTS * len(order) // len(V), MIN_BLOCK)
-    blocks, size = -(-D // block), min(TILE, high - low) * D + 1
-    stop = np.empty((TILE // GROUP, D + 1), np.int64)
-    events = np.empty(size, np.uint8), np.empty(size, np.uint32), np.empty(size, W.dtype), stop
-    g = np.empty((TILE // GROUP, len(V), GROUP), W.dtype)
-    states, tape = scratch((blocks + 1) * TILE, W), scratch(block * GROUP, W)
-    h, dh, da = scratch(TILE, W), scratch(TILE, W), scratch(TILE, W)
+    def __init__(self, task: Task, plan: Plan, layer: Hidden, gradients: Gradients) -> None:
+        self.plan = plan
+        self.layer = layer
+        row_tasks = gradients.W.shape[0]
+        self.by_rows = Task(task.number % row_tasks, row_tasks)
+        self.by_units = Task(task.number // row_tasks, task.count // row_tasks)
+        dW, dc, dV = (part.part(self.by_rows.number) for part in gradients[:3])
+        self.gradients = Gradients(dW, dc, dV, gradients.z.part(self.by_units.number))
+        self.W, self.dW = (vectors_for(task, layer.W, plan.input_rows.size) for _ in range(2))
+        self.V, self.dV = (vectors_for(task, layer.W, plan.output_rows.size) for _ in range(2))
+        self.da = vectors_for(task, layer.W, ROWS)  # the gradient of each row's state
 
-    for first in range(low, high, TILE):
-        rows = min(TILE, high - first)
-        groups = -(-rows // GROUP)
-        list_events(events, order, slots, values, first, rows, dvalues.size > 0)
-        for q in range(groups):
-            for o in range(len(V)):
-                for r in range(min(GROUP, rows - q * GROUP)):
-                    g[U(q), U(o), U(r)] = grad[U(first + q * GROUP + r), U(o)]
-
-        for unit in range(units[0], units[1], lanes(W)):
-            for r in range(rows):
-                put(states, r, load(c, cycle(c, first + r), unit))
-            checkpoint(states, rows, block, events, W, unit)
-            for r in range(rows):
-                put(h, r, activate(get(states, blocks * TILE + r), relu))
-                put(dh, r, zeros(W))
-                put(da, r, zeros(W))
-
-            for b in range(blocks - 1, -1, -1):
-                start, end = b * block, min((b + 1) * block, D)
-                for q in range(groups):
-                    origin, count = stop[q, start], min(GROUP, rows - q * GROUP)
-                    replay(tape, states, b, origin, stop[q, end], events, W, unit, relu)
-                    for k in range(end - 1, start - 1, -1):
-                        if q == 0:
-                            ahead = order[U(max(k - AHEAD, 0))]
-                            prefetch(V, output_start[U(ahead)], unit)
-                            prefetch(dV, output_start[U(ahead)], unit)
-                            prefetch(dW, slots[0, U(ahead)], unit)
-                        column, span = order[U(k)], (stop[U(q), U(k)], stop[U(q), U(k + 1)])
-                        undo(h, dh, da, dW, unit, tape, origin, span, events, relu)
-                        for e in range(span[0], span[1] if dvalues.size else 0):
-                            r, slot = events[0][U(e)], events[1][U(e)]
-                            dvalues[first + r, column] += total(get(da, r) * load(W, slot, unit))
-                        outputs = output_start[U(column)], output_start[U(column + 1)]
-                        unemit(dh, dV, unit, outputs, g, q, count, h, V)
-
-            for r in range(rows):
-                delta = get(da, r) + through(get(dh, r), get(h, r), relu)
-                add(dc, cycle(dc, first + r), unit, delta)
+    def visits(self) -> Iterator[tuple[Units, Value, Value, Value]]:
+        """Each strip with each group, its first row and its size. The caller adds up the sums."""
+        plan = self.plan
+        rows = self.gradients.z.shape[0]
+        for units in strips(self.layer.W, self.by_units):
+            units.gather(self.W, self.layer.W, plan.input_rows)
+            units.gather(self.V, self.layer.V, plan.output_rows)
+            self.dW.clear()
+            self.dV.clear()
+            for group in loop(*self.by_rows.share(ceiling(rows, ROWS))):
+                first = group * ROWS
+                count = minimum(ROWS, rows - first)
+                self.da.clear()
+                yield units, group, first, count
+                for r in loop(count):
+                    units.add_to(self.gradients.c.serving(first + r), self.da.load(r, units.lanes))
+            units.scatter(self.dW, self.gradients.W, plan.input_rows)
+            units.scatter(self.dV, self.gradients.V, plan.output_rows)
 
 
-@helper
-def list_events(
-    events: Events, order: Array, slots: Array, values: Array, first: int, rows: int, zeros: bool
-) -> None:
-    """List a tile's events. Zeros count too where the values need their own gradient."""
-    (row, slot, value, stop), end = events, 0
-    for q in range(-(-rows // GROUP)):
-        stop[q, 0] = end
-        for k in range(len(order)):
-            column = U(order[U(k)])
-            for r in range(q * GROUP, min((q + 1) * GROUP, rows)):
-                row[U(end)] = r
-                end += zeros | (values[U(first + r), column] != 0)
-            for e in range(stop[q, k], end):
-                n = first + row[U(e)]
-                slot[U(e)], value[U(e)] = slots[cycle(slots, n), column], values[U(n), column]
-            stop[q, k + 1] = end
-
-
-@helper
-def checkpoint(states: Array, rows: int, block: int, events: Events, W: Array, unit: int) -> None:
-    """Fill in each block's final state, at ``(b + 1) * TILE``, from the one before."""
-    row, slot, value, stop = events
-    D = stop.shape[1] - 1
-    for b in range(-(-D // block)):
-        for r in range(rows):
-            put(states, (b + 1) * TILE + r, get(states, b * TILE + r))
-        for q in range(-(-rows // GROUP)):
-            for e in range(stop[q, b * block], stop[q, min((b + 1) * block, D)]):
-                at = (b + 1) * TILE + row[U(e)]
-                put(states, at, get(states, at) + value[U(e)] * load(W, slot[U(e)], unit))
-
-
-@helper
-def replay(
-    tape: Array,
-    states: Array,
-    b: int,
-    origin: int,
-    end: int,
+@Kernel
+def backward(
+    task: Task,
+    plan: Plan,
+    layer: Hidden,
     events: Events,
-    W: Array,
-    unit: int,
-    relu: bool,
-) -> None:
-    """Write the hidden units that each event found onto the tape, using up checkpoint ``b``."""
-    row, slot, value, _ = events
-    for e in range(origin, end):
-        at = b * TILE + row[U(e)]
-        a = get(states, at)
-        put(states, at, a + value[U(e)] * load(W, slot[U(e)], unit))
-        put(tape, e - origin, activate(a, relu))
-
-
-@helper
-def undo(
-    h: Array,
-    dh: Array,
-    da: Array,
-    dW: Array,
-    unit: int,
-    tape: Array,
-    origin: int,
-    span: tuple[int, int],
-    events: Events,
-    relu: bool,
-) -> None:
-    """Step back over one position's events: settle ``dh`` into ``da`` and ``dW``, restore ``h``."""
-    (row, slot, value, _), dw = events, zeros(dW)
-    for e in range(span[0], span[1]):
-        r = row[U(e)]
-        delta = get(da, r) + through(get(dh, r), get(h, r), relu)
-        put(da, r, delta)
-        put(dh, r, zeros(dW))
-        put(h, r, get(tape, e - origin))
-        dw = dw + value[U(e)] * delta
-        if e + 1 == span[1] or slot[U(e + 1)] != slot[U(e)]:
-            add(dW, slot[U(e)], unit, dw)
-            dw = zeros(dW)
-
-
-@helper
-def unemit(
-    dh: Array,
-    dV: Array,
-    unit: int,
-    outputs: tuple[int, int],
     g: Array,
-    q: int,
-    count: int,
-    h: Array,
-    V: Array,
+    gradients: Gradients,
+    relu: bool,
+    wide: bool,
 ) -> None:
-    """Pass the gradients ``g[q]`` of one position's outputs back to ``dV`` and ``dh``."""
-    (o, end), group = outputs, q * GROUP
-    while o + 1 < end:  # in pairs, which halves the reads and writes of the hidden units
-        for later in range(o + AHEAD, min(o + AHEAD + 2, end) if q == 0 else 0):
-            prefetch(V, later, unit)
-            prefetch(dV, later, unit)
-        u, v, du, dv = load(V, o, unit), load(V, o + 1, unit), zeros(V), zeros(V)
-        for r in range(count):
-            gu, gv, hidden = g[U(q), U(o), U(r)], g[U(q), U(o + 1), U(r)], get(h, group + r)
-            du, dv = du + gu * hidden, dv + gv * hidden
-            put(dh, group + r, get(dh, group + r) + gu * u + gv * v)
-        add(dV, o, unit, du)
-        add(dV, o + 1, unit, dv)
-        o += 2
-    if o < end:
-        v, dv = load(V, o, unit), zeros(V)
-        for r in range(count):
-            gv = g[U(q), U(o), U(r)]
-            dv = dv + gv * get(h, group + r)
-            put(dh, group + r, get(dh, group + r) + gv * v)
-        add(dV, o, unit, dv)
+    """Compute the ``Gradients`` from ``g``, that of the grouped outputs."""
+    strip = Strip(task, plan, layer, gradients, relu, wide)
+    for units, group, first, count in strip.visits():
+        for r in loop(count):
+            strip.tape[r] = units.of(layer.c.serving(first + r))
+        Group(strip, events.of_group(group), g.part(group), first, count).run()
+
+
+class Strip(Sums):
+    """The sums, and the memory in which states are replayed."""
+
+    def __init__(
+        self, task: Task, plan: Plan, layer: Hidden, gradients: Gradients, relu: bool, wide: bool
+    ) -> None:
+        super().__init__(task, plan, layer, gradients)
+        self.relu = relu
+        self.wide = wide
+        positions = plan.columns.size
+        self.min_block = maximum(MIN_BLOCK, positions // MAX_BLOCKS)
+        # The tape holds the states at the start of each block, and then those of one block.
+        self.replayed = (ceiling(positions, self.min_block) + 1) * ROWS
+        length = self.replayed + maximum(self.min_block, minimum(positions, MAX_BLOCK)) * ROWS
+        self.tape = vectors_for(task, layer.W, length)
+        self.sigmoids = self.tape if relu else vectors_for(task, layer.W, length)
+        self.at = task.scratch(INDEX, ROWS)  # each row's current place on the tape
+        self.hidden = vectors_for(task, layer.W, ROWS)
+
+
+class Group:
+    """The pass of one group of rows through a strip, whose tape begins with their biases."""
+
+    def __init__(self, strip: Strip, events: Listing, g: Array, first: Value, count: Value) -> None:
+        self.strip = strip
+        self.plan = strip.plan
+        self.lanes = strip.W.shape[1]
+        self.events = events
+        self.g = grouped(g)  # (O, ROWS)
+        self.dz = strip.gradients.z
+        self.first = first
+        self.count = count
+        self.positions = self.plan.columns.size
+        wanted = BLOCK_EVENTS * self.positions // (events.start[self.positions] + 1)
+        self.block = maximum(strip.min_block, minimum(wanted, MAX_BLOCK))
+
+    def run(self) -> None:
+        strip = self.strip
+        blocks = ceiling(self.positions, self.block)
+        for block in loop(blocks):
+            self._checkpoint(block)
+        self._activate_checkpoint(blocks)
+        for r in loop(self.count):
+            strip.at[r] = blocks * ROWS + r
+        for block in backwards(0, blocks):
+            self._activate_checkpoint(block)
+            self._replay(block)
+            for position in backwards(*self._positions(block)):
+                self._undo(block, position)
+                start, stop = self.plan.outputs(position)
+                with when(stop - start == 1):
+                    self._one_output(start)
+                if strip.wide:
+                    with when(stop - start > 1):
+                        self._several_outputs(start, stop)
+
+    def _positions(self, block: Value) -> tuple[Value, Value]:
+        return block * self.block, minimum((block + 1) * self.block, self.positions)
+
+    def _events(self, block: Value) -> list[Value]:
+        return [self.events.start[position] for position in self._positions(block)]
+
+    def _term(self, event: Value) -> Value:
+        return self.events.values[event] * self.strip.W.load(self.events.slots[event], self.lanes)
+
+    def _checkpoint(self, block: Value) -> None:
+        """Fill in the states after a block from those before it."""
+        tape = self.strip.tape
+        after = (block + 1) * ROWS
+        for r in loop(self.count):
+            tape[after + r] = tape.load(block * ROWS + r, self.lanes)
+        for event in loop(*self._events(block)):
+            at = after + self.events.rows[event]
+            tape[at] = tape.load(at, self.lanes) + self._term(event)
+
+    def _activate_checkpoint(self, block: Value) -> None:
+        if not self.strip.relu:
+            for at in loop(block * ROWS, block * ROWS + self.count):
+                self.strip.sigmoids[at] = activated(self.strip.tape.load(at, self.lanes), False)
+
+    def _before(self, event: Value, block: Value, origin: Value) -> Value:
+        """The place on the tape of the state that an event finds. Its block's begin at origin."""
+        earlier = self.events.earlier[event] - 1
+        in_block = self.strip.replayed + earlier - origin
+        return where(earlier >= origin, in_block, block * ROWS + self.events.rows[event])
+
+    def _replay(self, block: Value) -> None:
+        """Write the state after each of a block's events onto the tape."""
+        strip = self.strip
+        origin, end = self._events(block)
+        for event in loop(origin, end):
+            found = strip.tape.load(self._before(event, block, origin), self.lanes)
+            strip.tape[strip.replayed + event - origin] = found + self._term(event)
+        if not strip.relu:
+            for at in loop(strip.replayed, strip.replayed + end - origin):
+                strip.sigmoids[at] = activated(strip.tape.load(at, self.lanes), False)
+
+    def _undo(self, block: Value, position: Value) -> None:
+        """Step back over one position's events."""
+        strip = self.strip
+        events = self.events
+        origin = self._events(block)[0]
+
+        def go_back(event: Value) -> None:
+            strip.at[events.rows[event]] = self._before(event, block, origin)
+
+        events.add_products(self.plan, position, strip.da, strip.dW, also=go_back)
+        with when((self.dz.shape[1] > 0) & (self.plan.one_hot[position] == 0)):
+            weights = strip.W.load(self.plan.input_start[position], self.lanes)
+            for r in loop(self.count):
+                found = totals([strip.da.load(r, self.lanes) * weights])
+                self.dz[self.first + r, self.plan.columns[position]] += found[0]
+
+    def _one_output(self, output: Value) -> None:
+        strip = self.strip
+        registers = range(0, self.lanes, strip.V.lanes)  # one at a time, so that none spills
+        weights = [strip.V.load((output, lane)) for lane in registers]
+        sums = [Mutable(strip.dV.load((output, lane))) for lane in registers]
+        for r in loop(self.count):
+            g = self.g[output, r]
+            own = strip.sigmoids.part(strip.at[r])
+            for k, lane in enumerate(registers):
+                found = own.load(lane)
+                passed = through(g, found, strip.relu)
+                sums[k] += (passed if strip.relu else g) * found
+                strip.da[r, lane] = strip.da.load((r, lane)) + passed * weights[k]
+        for k, lane in enumerate(registers):
+            strip.dV[output, lane] = sums[k]
+
+    def _several_outputs(self, start: Value, stop: Value) -> None:
+        """Two matrix products, in tiles of six rows by two registers."""
+        strip = self.strip
+        half = self.lanes // 2
+        for r in loop(self.count):
+            found = strip.sigmoids.load(strip.at[r], self.lanes)
+            strip.hidden[r] = activated(found, True) if strip.relu else found
+        for lane in loop(self.lanes, step=half):
+            for output, size in tiles(start, stop, (6, 2, 1)):
+                sums = [Mutable(strip.dV.load((output + k, lane), half)) for k in range(size)]
+                for r in loop(self.count):
+                    hidden = strip.hidden.load((r, lane), half)
+                    for k in range(size):
+                        sums[k] += self.g[output + k, r] * hidden
+                for k in range(size):
+                    strip.dV[output + k, lane] = sums[k]
+            for r, size in tiles(0, self.count, (6, 2, 1)):
+                sums = [Mutable(strip.V.zeros(half)) for _ in range(size)]
+                for output in loop(start, stop):
+                    weights = strip.V.load((output, lane), half)
+                    for k in range(size):
+                        sums[k] += self.g[output, r + k] * weights
+                for k in range(size):
+                    at = r + k, lane
+                    passed = through(sums[k], strip.hidden.load(at, half), strip.relu)
+                    strip.da[at] = strip.da.load(at, half) + passed
+
+
+def through(gradient: Value, hidden: Value, relu: bool) -> Value:
+    """Pass a gradient back through the activation. A ReLU's state serves as well as its result."""
+    if not relu:
+        return gradient * (hidden - hidden * hidden)
+    # Comparing the bits as whole numbers leaves the floating-point units to the products.
+    positive = hidden.viewed_as(PRECISIONS[bits(hidden.type)].whole) > 0
+    # The fence lets LLVM fill the lanes straight from memory, which saves an instruction.
+    return where(positive, intrinsic("arithmetic.fence", gradient.to(hidden.type)), 0)

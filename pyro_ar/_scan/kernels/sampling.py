@@ -3,115 +3,114 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..._variables.variable import BERNOULLI
-from .common import Array, U, cycle, helper, kernel, scratch, share
-from .draws import CellUnits, draw, standardize
-from .scoring import GROUP, TILE, absorb, advance, block_size, emit, refresh, reset, vectors
-from .simd import add, lanes, load
-
-
-class Plan(NamedTuple):
-    """A pass over the positions of ``order``, of which the last S are drawn and have O outputs."""
-
-    order: Array
-    input_start: Array  # (D + 1,)
-    one_hot: Array  # (D,)
-    output_start: Array  # (S + 1,)
-    output_rows: Array  # (O,), each output's row of V
-    rules: Array  # (S, 6)
-
-
-class Network(NamedTuple):
-    W: Array  # (I, H)
-    c: Array  # (B, H)
-    V: Array  # (all outputs, H)
-    direct: Array  # (I, O), or (I, 0)
-    relu: bool
+from .arrays import Array, vectors
+from .compiler import Kernel, Task
+from .draws import CellUnits, draw
+from .language import DOUBLE, INDEX, Mutable, Value, loop, minimum, when, where
+from .records import Hidden, Plan
+from .scoring import SET, TILE, Tile
 
 
 class Rows(NamedTuple):
-    loc: Array  # (B, D)
-    scale: Array  # (B, D)
-    tails: Array  # (B, 2D), or (1, 0)
-    choice: Array  # (N, S)
-    deviate: Array  # (N, S)
-    x: Array  # (N, D), whose NaN cells are drawn
-    out: Array  # (N, O), which holds the biases and receives the outputs
+    """N rows, and what it takes to draw S positions of them, which have O outputs."""
+
+    loc: Any  # (B, D)
+    scale: Any  # (B, D)
+    tails: Any  # (B, 2D), or (1, 0)
+    choice: Any  # (N, S)
+    deviate: Any  # (N, S)
+    x: Any  # (N, D), whose NaN cells are drawn
+    out: Any  # (N, O), which holds the biases and receives the outputs
+
+    def units(self, n: Value, column: Value) -> CellUnits:
+        knee = Mutable(math.inf, DOUBLE)
+        reach = Mutable(0, DOUBLE)
+        with when(self.tails.size > 0):
+            knee.set(self.tails.serving(n)[2 * column])
+            reach.set(self.tails.serving(n)[2 * column + 1])
+        loc = self.loc.serving(n)[column].to(DOUBLE)
+        return CellUnits(loc, self.scale.serving(n)[column].to(DOUBLE), knee, reach)
 
 
-@kernel
-def sweep(task: int, tasks: int, args: tuple[Any, ...]) -> None:
-    """Follow a ``Plan`` with a ``Network`` over ``Rows``. Tasks share out the rows."""
-    order, input_start, one_hot, output_start, output_rows, rules = args[:6]
-    W, c, V, direct, relu = args[6:11]
-    loc, scale, tails, choice, deviate, x, out = args[11:]
-    cells = x, input_start, one_hot, loc, scale, tails
-    skipped = len(order) - len(rules)
-    block = block_size(x.shape[1], V.nbytes + direct.nbytes)
-    state, hidden = scratch(TILE * vectors(W), W), scratch(TILE * vectors(W), W)
-    low, high = share(len(x), GROUP, task, tasks)
-    for first in range(low, high, TILE):
-        rows = min(TILE, high - first)
-        reset(state, rows, c, first)
-        for r in range(rows):
-            for k in range(skipped):
-                slot, value = encode(first + r, order[U(k)], cells)
-                if value != 0:
-                    absorb(state, r, W, slot, value)
-                    add_direct(out, first + r, 0, direct, slot, value)
-        refresh(hidden, state, rows, W, relu)
-        for start in range(0, len(rules), block):
-            for group in range(0, rows, GROUP):
-                n, count = first + group, min(GROUP, rows - group)
-                for k in range(start, min(start + block, len(rules))):
-                    column, binary = order[U(skipped + k)], rules[U(k), 0] == BERNOULLI
-                    own, later = output_start[U(k)], output_start[U(k + 1)]
-                    for o in range(own, later if vectors(W) else own):
-                        emit(out, n, count, o, hidden, group, V, output_rows[U(o)])
-                    for r in range(n, n + count):
-                        cell = x[U(r), U(column)]
-                        if binary:  # without a branch, which the processor could not predict
-                            drawn = x.dtype.type(out[U(r), U(own)] + deviate[U(r), U(k)] > 0)
-                            x[U(r), U(column)] = drawn if math.isnan(cell) else cell
-                        elif math.isnan(cell):
-                            noise = np.float64(choice[r, k]), np.float64(deviate[r, k])
-                            units = units_of(r, column, loc, scale, tails)
-                            x[r, column] = draw(rules[k], out[r, own:later], noise, units)
-                    for r in range(count):
-                        if not binary or x[U(n + r), U(column)] != 0:
-                            slot, value = encode(n + r, column, cells)
-                            advance(hidden, state, group + r, W, slot, value, relu)
-                            add_direct(out, n + r, later, direct, slot, value)
+@Kernel
+def sweep(
+    task: Task,
+    plan: Plan,
+    layer: Hidden,
+    direct: Array,
+    rows: Rows,
+    start: Value,
+    relu: bool,
+    last_kind: int,
+) -> None:
+    """Draw ``Rows`` from position ``start`` on, with ``direct`` weights (I, O) or (I, 0).
+
+    No code is written for the kinds of rule after ``last_kind``.
+    """
+    x, out = rows.x, rows.out
+    start = start.to(INDEX)
+    first_output = plan.output_start[start]
+    only_binary = last_kind == BERNOULLI
+    tile = Tile(task, plan, layer, relu, wide=not only_binary)
+
+    def read(r: Value, n: Value, position: Value, later: Any) -> None:
+        """Show a row one of its cells, for the outputs from ``later`` on."""
+        column = plan.columns[position]
+        cell = Mutable(x[n, column])
+        if not only_binary:
+            with when(plan.scaled[position] > 0):
+                cell.set(rows.units(n, column).standardize(cell.to(DOUBLE)))
+        with when((cell != 0) | (plan.one_hot[position] > 0)):
+            slot, value = plan.active(position, cell)
+            tile.advance(r, slot, value)
+            _add_direct(out.part(n), later, direct.part(plan.input_rows[slot]), value)
+
+    low, high = task.share(x.shape[0], SET)
+    for first in loop(low, high, step=TILE):
+        tile.reset(first, minimum(TILE, high - first))
+        stop = start + rows.choice.shape[1]
+        for position, r, count in tile.visits(0, stop, minimum(TILE, high - first), direct.size):
+            n = first + r
+
+            def add(output: Value, row: Any, vector: Value, n: Any = n, count: Any = count) -> None:
+                for k in range(vector.type.count):
+                    with when(row + k < count):
+                        out[n + row + k, output - first_output] += vector[k]
+
+            with when(position >= start):
+                with when(tile.units > 0):
+                    tile.emit(r, position, add)
+                _draw_cells(plan, rows, position, start, n, count, last_kind)
+            later = where(position >= start, plan.output_start[position + 1] - first_output, 0)
+            for k in loop(count):
+                read(r + k, n + k, position, later)
 
 
-@helper
-def encode(n: int, column: int, cells: tuple[Array, ...]) -> tuple[int, float]:
-    """A cell's one active input: its index, which is always in range, and its value."""
-    x, input_start, one_hot, loc, scale, tails = cells
-    slot, cell = input_start[U(column)], x[U(n), U(column)]
-    if one_hot[U(column)]:
-        code = int(cell) if 0 <= cell < input_start[U(column + 1)] - slot else 0
-        return slot + code, x.dtype.type(1)
-    if tails.size:
-        return slot, x.dtype.type(standardize(cell, units_of(n, column, loc, scale, tails)))
-    return slot, (cell - loc[cycle(loc, n), U(column)]) / scale[cycle(scale, n), U(column)]
+def _draw_cells(
+    plan: Plan, rows: Rows, position: Value, start: Value, first: Value, count: Value, last: int
+) -> None:
+    column = plan.columns[position]
+    own = plan.output_start[position] - plan.output_start[start]
+    step = position - start
+    rule = plan.rule(position)
+    for n in loop(first, first + count):
+        cell = rows.x[n, column]
+        missing = cell != cell
+        with when(rule.kind == BERNOULLI):  # without a branch on the outcome, which is a guess
+            one = rows.out[n, own] + rows.deviate[n, step] > 0
+            rows.x[n, column] = where(missing, where(one, 1.0, 0.0).to(cell.type), cell)
+        if last != BERNOULLI:
+            with when((rule.kind != BERNOULLI) & missing):
+                noise = rows.choice[n, step].to(DOUBLE), rows.deviate[n, step].to(DOUBLE)
+                outputs = rows.out.part(n).moved(own)
+                rows.x[n, column] = draw(rule, outputs, *noise, rows.units(n, column), last)
 
 
-@helper
-def units_of(n: int, column: int, loc: Array, scale: Array, tails: Array) -> CellUnits:
-    knee = math.inf
-    reach = 0.0
-    if tails.size:
-        knee = tails[cycle(tails, n), U(2 * column)]
-        reach = tails[cycle(tails, n), U(2 * column + 1)]
-    own_loc = np.float64(loc[cycle(loc, n), U(column)])
-    return own_loc, np.float64(scale[cycle(scale, n), U(column)]), knee, reach
-
-
-@helper
-def add_direct(out: Array, n: int, later: int, direct: Array, slot: int, value: float) -> None:
+def _add_direct(out: Array, later: Any, weights: Array, value: Value) -> None:
     """Add an input's direct terms to the outputs from ``later`` on. Earlier ones get zeros."""
-    for o in range(later // lanes(out) * lanes(out), direct.shape[1], lanes(out)):
-        add(out, n, o, value * load(direct, slot, o))
+    lanes = 2 * out.lanes
+    aligned = minimum(later // lanes * lanes, weights.size)
+    for output, valid in vectors(aligned, weights.size, lanes):
+        term = value * weights.load(output, lanes, valid)
+        out.store(output, out.load(output, lanes, valid) + term, valid)

@@ -1,114 +1,151 @@
-"""The forward pass over known rows. It keeps each row's pre-activation and hidden units."""
+"""The forward pass of the hidden layer.
 
-from typing import Any, NamedTuple
+It works on a *tile* of rows and a *block* of positions at a time. The block's weights then stay in
+the second-level cache, while each *set* of the tile's rows takes its turn in the first.
+"""
 
-from .common import Array, U, activate, cycle, helper, kernel, scratch, share
-from .simd import dots, get, lanes, load, put, totals, zeros
+from collections.abc import Callable, Iterator
+from typing import Any
 
-TILE, GROUP = 64, 8  # rows; a group is what ``totals`` sums at once
+from .arrays import Array, totals, vectors
+from .compiler import Kernel, Task
+from .functions import sigmoid
+from .language import Mutable, Value, bits, ceiling, loop, maximum, minimum, tiles, when
+from .records import ROWS, Hidden, Plan, grouped
+
+TILE, SET = 64, 8  # rows
 BLOCK_BYTES = 2**17
 
-
-class Known(NamedTuple):
-    """N known rows, and the layer that reads them."""
-
-    order: Array  # (D,)
-    output_start: Array  # (D + 1,)
-    slots: Array  # (B, D), each cell's active input
-    values: Array  # (N, D), and its value
-    W: Array  # (I, H)
-    c: Array  # (B, H)
-    V: Array  # (O, H)
-    relu: bool
+Write = Callable[[Value, Any, Value], None]  # of an output, a row of the set, and its results
 
 
-@kernel
-def forward(task: int, tasks: int, args: tuple[Any, ...]) -> None:
-    """Given ``Known`` rows, add every output to ``out`` (N, O). Tasks share out the rows."""
-    order, output_start, slots, values, W, c, V, relu, out = args
-    D, block = len(order), block_size(len(order), V.nbytes)
-    state, hidden = scratch(TILE * vectors(W), W), scratch(TILE * vectors(W), W)
-    low, high = share(len(values), GROUP, task, tasks)
-    for first in range(low, high, TILE):
-        rows = min(TILE, high - first)
-        reset(state, rows, c, first)
-        refresh(hidden, state, rows, W, relu)
-        for start in range(0, D, block):
-            for group in range(0, rows, GROUP):
-                n, count = first + group, min(GROUP, rows - group)
-                for k in range(start, min(start + block, D)):
-                    column = order[U(k)]
-                    for o in range(output_start[U(column)], output_start[U(column + 1)]):
-                        emit(out, n, count, o, hidden, group, V, o)
-                    for r in range(count):
-                        value = values[U(n + r), U(column)]
-                        if value != 0:  # a zero leaves the state, and so the activation, as it was
-                            slot = slots[cycle(slots, n + r), U(column)]
-                            advance(hidden, state, group + r, W, slot, value, relu)
+def activated(state: Value, relu: bool) -> Value:
+    return maximum(0, state) if relu else sigmoid(state)
 
 
-@helper
-def block_size(positions: int, weight_bytes: int) -> int:
-    return max(BLOCK_BYTES * positions // max(weight_bytes, 1), 1)
+class Tile:
+    """The pre-activations of some rows. A sigmoid is slow, so its results are kept beside them."""
+
+    def __init__(self, task: Task, plan: Plan, layer: Hidden, relu: bool, wide: bool) -> None:
+        self.plan = plan
+        self.layer = layer
+        self.relu = relu
+        self.wide = wide  # whether any column has several outputs
+        self.units = layer.W.shape[1]
+        self.lanes = 2 * layer.W.lanes
+        shape = TILE // SET, ceiling(self.units, self.lanes), SET, self.lanes
+        self.state = task.scratch(layer.W.dtype, *shape)
+        self.hidden = task.scratch(layer.W.dtype, *shape)
+
+    def reset(self, first: Value, rows: Value) -> None:
+        """Start at the hidden bias. Rows that pad the last set are computed and dropped."""
+        for r in loop(ceiling(rows, SET) * SET):
+            bias = self.layer.c.serving(first + r)
+            for unit, valid in vectors(0, self.units, self.lanes):
+                self._put(self._at(r, unit), bias.load(unit, self.lanes, valid))
+
+    def visits(self, start: Any, stop: Value, rows: Value, extra: Any = 0) -> Iterator[Any]:
+        """Each position for each set, with the set's first row and size. Outputs have ``extra``."""
+        V = self.layer.V
+        weight_bytes = (V.size + extra) * (bits(V.dtype) // 8)
+        block = BLOCK_BYTES * self.plan.columns.size // (weight_bytes + 1) + 1
+        for first in loop(start, stop, step=block):
+            for r in loop(rows, step=SET):
+                for position in loop(first, minimum(first + block, stop)):
+                    yield position, r, minimum(SET, rows - r)
+
+    def advance(self, r: Value, slot: Value, value: Value) -> None:
+        """Add one input to a row."""
+        weights = self.layer.W.part(self.plan.input_rows[slot])
+        for unit, valid in vectors(0, self.units, self.lanes):
+            at = self._at(r, unit)
+            term = value * weights.load(unit, self.lanes, valid)
+            self._put(at, self.state.load(at, self.lanes) + term)
+
+    def emit(self, r: Value, position: Value, write: Write) -> None:
+        """Compute a position's outputs for the set that begins at row ``r``."""
+        start, stop = self.plan.outputs(position)
+        with when(stop - start == 1):
+            source = self.state if self.relu else self.hidden
+            write(start, 0, self._dots(source, r, 0, SET, [start], rectify=self.relu)[0])
+        if not self.wide:
+            return
+        with when(stop - start > 1):
+            if self.relu:
+                state, hidden = self.state.part(r // SET), self.hidden.part(r // SET)
+                for unit in loop(state.shape[0]):
+                    for k in range(SET):
+                        hidden[unit, k] = activated(state.load((unit, k), self.lanes), True)
+            for first, size in tiles(start, stop, (3, 1)):  # 3 x 4 sums fill twelve registers
+                outputs = [first + k for k in range(size)]
+                for row in loop(SET, step=4):
+                    found = self._dots(self.hidden, r, row, 4, outputs, rectify=False)
+                    for output, vector in zip(outputs, found, strict=True):
+                        write(output, row, vector)
+
+    def _dots(
+        self, source: Array, r: Value, row: Any, count: int, outputs: list[Value], rectify: bool
+    ) -> list[Value]:
+        """Each of the outputs for ``count`` rows of a set, which share one read of the weights."""
+        V = self.layer.V
+        weights = [V.part(self.plan.output_rows[output]) for output in outputs]
+        sums = [[Mutable(V.zeros()) for _ in range(count)] for _ in outputs]
+        for unit, valid in vectors(0, self.units, self.lanes):
+            for lane in (0, V.lanes):
+                left = None if valid is None else valid - lane
+                loaded = [own.load(unit + lane, valid=left) for own in weights]
+                for k in range(count):
+                    hidden = source.load((r // SET, unit // self.lanes, row + k, lane))
+                    hidden = activated(hidden, True) if rectify else hidden
+                    for own, weight in zip(sums, loaded, strict=True):
+                        own[k] += hidden * weight
+        return [totals(own) for own in sums]
+
+    def _at(self, r: Value, unit: Value) -> tuple[Value, ...]:
+        return r // SET, unit // self.lanes, r % SET
+
+    def _put(self, at: tuple[Value, ...], state: Value) -> None:
+        self.state[at] = state
+        if not self.relu:
+            self.hidden[at] = activated(state, False)
 
 
-@helper
-def vectors(weight: Array) -> int:
-    """How many vectors hold a row's hidden units."""
-    return -(-weight.shape[1] // lanes(weight))
-
-
-@helper
-def place(r: int, k: int, weight: Array) -> int:
-    """Where vector ``k`` of tile row ``r`` is kept: beside those of the other rows of its group."""
-    return (r // GROUP * vectors(weight) + k) * GROUP + r % GROUP
-
-
-@helper
-def reset(state: Array, rows: int, c: Array, first: int) -> None:
-    """Start a tile at the hidden bias. Rows that pad its last group are computed and dropped."""
-    for r in range(rows + -rows % GROUP):
-        for k in range(vectors(c)):
-            put(state, place(r, k, c), load(c, cycle(c, first + r), k * lanes(c)))
-
-
-@helper
-def refresh(hidden: Array, state: Array, rows: int, W: Array, relu: bool) -> None:
-    """Bring the hidden units of a tile up to date."""
-    for at in range((rows + -rows % GROUP) * vectors(W)):
-        put(hidden, at, activate(get(state, at), relu))
-
-
-@helper
-def absorb(state: Array, r: int, W: Array, slot: int, value: float) -> None:
-    """Add one input to the pre-activation of tile row ``r``."""
-    for k in range(vectors(W)):
-        at = place(r, k, W)
-        put(state, at, get(state, at) + value * load(W, slot, k * lanes(W)))
-
-
-@helper
-def advance(
-    hidden: Array, state: Array, r: int, W: Array, slot: int, value: float, relu: bool
+@Kernel
+def forward(
+    task: Task, plan: Plan, layer: Hidden, bias: Array, z: Array, out: Array, relu: bool, wide: bool
 ) -> None:
-    """``absorb`` and ``refresh`` one row in one pass."""
-    for k in range(vectors(W)):
-        at = place(r, k, W)
-        a = get(state, at) + value * load(W, slot, k * lanes(W))
-        put(state, at, a)
-        put(hidden, at, activate(a, relu))
+    """Write the grouped outputs of rows ``z`` (N, D), with their ``bias`` (B, O)."""
+    out = grouped(out)
+    tile = Tile(task, plan, layer, relu, wide)
+    low, high = task.share(z.shape[0], 2 * SET)
+    write_biases(plan, bias, out, low, high)
+    for first in loop(low, high, step=TILE):
+        with when(tile.units > 0):
+            rows = minimum(TILE, high - first)
+            tile.reset(first, rows)
+            for position, r, count in tile.visits(0, z.shape[1], rows):
+                n = first + r
+
+                def add(output: Value, row: Any, vector: Value, n: Value = n) -> None:
+                    at = n // ROWS, output, n % ROWS + row
+                    out[at] = out.load(at, vector.type.count) + vector
+
+                tile.emit(r, position, add)
+                column = plan.columns[position]
+                one_hot = plan.one_hot[position] > 0
+                for k in loop(count):
+                    cell = z[n + k, column]
+                    with when((cell != 0) | one_hot):  # a zero leaves the state as it was
+                        tile.advance(r + k, *plan.active(position, cell))
 
 
-@helper
-def emit(
-    out: Array, n: int, count: int, o: int, hidden: Array, group: int, V: Array, weights: int
-) -> None:
-    """Add to ``out[n : n + count, o]`` from a group's rows, which share one read of the weights."""
-    low = high = zeros(V)
-    for k in range(vectors(V)):
-        v, at = load(V, weights, k * lanes(V)), place(group, k, V)
-        low, high = dots(low, v, hidden, at), dots(high, v, hidden, at + 4)
-    outputs = totals(low, high)
-    for r in range(GROUP):
-        if r < count:
-            out[U(n + r), U(o)] += outputs[r]
+def write_biases(plan: Plan, bias: Array, out: Array, low: Value, high: Value) -> None:
+    for n in loop(low, high, step=SET):
+        group = out.part(n // ROWS)
+        for output in loop(plan.output_rows.size):
+            group[output, n % ROWS] = out.zeros(SET) + bias[0, plan.output_rows[output]]
+    with when(bias.shape[0] > 1):
+        for n in loop(low, high):
+            own = bias.serving(n)
+            for output in loop(plan.output_rows.size):
+                out[n // ROWS, output, n % ROWS] = own[plan.output_rows[output]]

@@ -1,27 +1,34 @@
-"""Run a kernel's tasks side by side.
-
-Numba's threads do that where they are safe. Its parallel loop calls the kernel by its address.
-Calling it by name would make Numba optimise the whole kernel three more times, which doubles the
-wait for a cold cache.
-"""
+"""Run a kernel's tasks side by side, on Numba's threads where those are safe."""
 
 import functools
+import math
 import multiprocessing
 import os
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import torch
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from .common import kernel
+from .. import runtime
+from . import cache
+from .language import INDEX
+
+SIGNATURE = numba.int64(numba.int64, numba.int64, numba.int64)
+MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs more than it saves
 
 _pool = threading.Lock()
-_addresses: dict[tuple[Any, ...], int] = {}
+
+# A fork leaves OpenMP's threads behind, and torch would wait for them forever in the child.
+if os.name == "posix":
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+if runtime.was_forked():  # before this module could ask to be told
+    torch.set_num_threads(1)
 
 # A fork waits for a thread that is compiling, since nothing in the child would free its lock.
 if os.name == "posix":
@@ -32,20 +39,39 @@ if os.name == "posix":
     )
 
 
-def run(function: Any, tasks: int, *args: Any) -> None:
-    """Run every task, on this thread alone if another caller is keeping the processors busy."""
+class Code(NamedTuple):
+    """A compiled kernel. Given a task's number, their count and a frame, it returns 1 to fail."""
+
+    call: Callable[[int, int, int], int]
+    address: int
+    owner: Any  # which keeps it in memory
+
+
+def tasks_for(work: int, pieces: float) -> int:
+    """Into how many tasks to cut so many multiply-adds, which come in so many pieces."""
+    if work < MIN_THREADED_WORK or runtime.was_forked():
+        return 1
+    return math.ceil(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, pieces))
+
+
+def run(code: Code, tasks: int, frame: int, arguments: Any) -> None:
+    """Run every task, on this thread alone if another caller is keeping the processors busy.
+
+    ``frame`` is an address, and ``arguments`` own all the memory that the kernel uses.
+    """
     if tasks > 1 and _pool.acquire(blocking=False):
         try:
             # Workqueue aborts the process if the program's own Numba code uses it at the same time.
             if _layer() == "workqueue":
-                _on_python_threads(function, tasks, args)
+                failures = _on_python_threads(code, tasks, frame, arguments)
             else:
-                _on_numba_threads(function, tasks, args)
+                failures = _on_numba_threads(code, tasks, frame)
         finally:
             _pool.release()
     else:
-        for task in range(tasks):
-            function(task, tasks, args)
+        failures = sum([code.call(task, tasks, frame) for task in range(tasks)])
+    if failures:  # nothing else in a kernel can fail
+        raise MemoryError(f"{failures} of {tasks} threads could not allocate their scratch memory")
 
 
 @functools.cache
@@ -60,14 +86,12 @@ def _layer() -> str:
     return numba.threading_layer()
 
 
-def _on_python_threads(function: Any, tasks: int, args: tuple[Any, ...]) -> None:
-    outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+def _on_python_threads(code: Code, tasks: int, frame: int, arguments: Any) -> int:
+    """Each job holds the ``arguments``, since Ctrl-C could otherwise free them under it."""
+    outcomes: SimpleQueue[int] = SimpleQueue()
     for task in range(1, tasks):
-        _worker(task).put((functools.partial(function, task, tasks, args), outcomes))
-    function(0, tasks, args)
-    for _ in range(1, tasks):
-        if error := outcomes.get():
-            raise error
+        _worker(task).put((functools.partial(code.call, task, tasks, frame), outcomes, arguments))
+    return code.call(0, tasks, frame) + sum(outcomes.get() for _ in range(1, tasks))
 
 
 @functools.cache
@@ -75,11 +99,8 @@ def _worker(task: int) -> SimpleQueue[Any]:
     """The queue of a lasting thread. An executor would refuse work once the main thread ends."""
     jobs: SimpleQueue[Any] = SimpleQueue()
 
-    def do(job: Any, outcomes: SimpleQueue[Exception | None]) -> None:
-        try:
-            outcomes.put(job())
-        except Exception as error:
-            outcomes.put(error)
+    def do(job: Callable[[], int], outcomes: SimpleQueue[int], arguments: Any) -> None:
+        outcomes.put(job())
 
     def serve() -> None:
         while True:
@@ -89,48 +110,32 @@ def _worker(task: int) -> SimpleQueue[Any]:
     return jobs
 
 
-def _on_numba_threads(function: Any, tasks: int, args: tuple[Any, ...]) -> None:
+def _on_numba_threads(code: Code, tasks: int, frame: int) -> int:
     before = numba.get_num_threads()
     numba.set_num_threads(tasks)
     try:
-        failures = _in_parallel(_address(function, args), tasks, args)
+        return _in_parallel(code.address, tasks, frame)
     finally:
         numba.set_num_threads(before)
-    if failures:  # nothing else in a kernel can raise
-        raise MemoryError(f"{failures} of {tasks} threads could not allocate their scratch memory")
-
-
-def _address(function: Any, args: tuple[Any, ...]) -> int:
-    """Where the kernel is, compiled for these arguments. The key holds all that decides a type."""
-    key = function, *((a.dtype, a.ndim, a.flags.num) for a in map(np.asarray, args))
-    if key not in _addresses:
-        signature = numba.int64, numba.int64, numba.typeof(args)
-        function.compile(signature)
-        compiled = function.overloads[signature]
-        _addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return _addresses[key]
 
 
 @intrinsic
-def _call(typing: Any, address: Any, task: Any, tasks: Any, args: Any) -> Any:
-    """Run one task, and say whether it failed: Numba would drop an error raised on its threads."""
-    types = numba.int64, numba.int64, args
+def _call(typing: Any, address: Any, task: Any, tasks: Any, frame: Any) -> Any:
+    """Call a kernel by its address, so that one parallel loop serves them all."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        convention = context.call_conv
-        pointer = convention.get_function_type(numba.none, types).as_pointer()
-        callee = builder.inttoptr(values[0], pointer)
-        status, _ = convention.call_function(builder, callee, numba.none, types, values[1:])
-        return status.is_error
+        pointer = ir.FunctionType(INDEX, [INDEX] * 3).as_pointer()
+        return builder.call(builder.inttoptr(values[0], pointer), values[1:])
 
-    return numba.boolean(address, *types), generate
+    return numba.int64(numba.int64, *SIGNATURE.args), generate
 
 
-def _loop(address: int, tasks: int, args: tuple[Any, ...]) -> int:
+def _loop(address: int, tasks: int, frame: int) -> int:
     failures = 0
     for task in numba.prange(tasks):
-        failures += _call(address, task, tasks, args)
+        failures += _call(address, task, tasks, frame)
     return failures
 
 
-_in_parallel = kernel(_loop, parallel=True)
+cache.rename(_loop, "in_parallel")
+_in_parallel = cache.if_possible(functools.partial(numba.njit, nogil=True, parallel=True), _loop)

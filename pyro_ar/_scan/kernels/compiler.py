@@ -1,0 +1,161 @@
+"""From a function that writes a kernel to a call with tensors.
+
+A kernel's arguments are tensors on the CPU, numbers, and records of them. They reach it as one
+*frame* of 64-bit words: each tensor's address and shape, and each number as a float. Its keyword
+options, dtypes and numbers of dimensions are fixed when it is written, and each such variant is
+compiled on first use.
+"""
+
+import array
+import contextlib
+import ctypes
+import functools
+import itertools
+import struct
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+from tqdm.auto import tqdm
+
+from . import cache, threads
+from .arrays import Array
+from .language import DOUBLE, FLOAT, I32, INDEX, Value, bits, call, ceiling, minimum, when, writer
+
+DTYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int32: I32, torch.int64: INDEX}
+BYTE_POINTER = ir.IntType(8).as_pointer()
+Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+NOTICE = "pyro_ar is compiling a kernel for this processor, which it does only once"
+
+
+class Task:
+    """One of several runs of a kernel side by side, which each have their own scratch memory."""
+
+    def __init__(self, number: Value, count: Value) -> None:
+        self.number = number
+        self.count = count
+        self._allocated: list[Any] = []
+
+    def share(self, size: Value, step: int = 1) -> tuple[Value, Value]:
+        """This task's part of ``range(size)``, cut at multiples of ``step``."""
+        steps = ceiling(size, step)
+        start = steps * self.number // self.count * step
+        return start, minimum(steps * (self.number + 1) // self.count * step, size)
+
+    def scratch(self, dtype: Any, *shape: Any) -> Array:
+        """Memory that is aligned to a cache line. Ask for it outside any loop or branch."""
+        size = Array(Value(INDEX(0)), dtype, shape).size * Value(INDEX(bits(dtype) // 8))
+        self._allocated.append(call("malloc", BYTE_POINTER, (size + 64).code))
+        address = Value(writer.get().ptrtoint(self._allocated[-1], INDEX))
+        with when(address == 0):
+            self.end(failures=1)
+        return Array((address + 63) & -64, dtype, shape)
+
+    def end(self, failures: int) -> None:
+        for pointer in self._allocated:
+            call("free", ir.VoidType(), pointer)
+        writer.get().ret(INDEX(failures))
+
+
+class Packed:
+    """An argument as a part of a frame, for one that many calls share."""
+
+    def __init__(self, argument: Any) -> None:
+        self.argument = argument  # which keeps the memory alive
+        self.words: list[int] = []
+        (self.layout,) = _layouts([argument], self.words)
+
+
+class Kernel:
+    """Decorates ``write(task, *arguments, **options)``. Call it with a number of tasks instead."""
+
+    def __init__(self, write: Callable[..., None]) -> None:
+        self.write = write
+        self.__doc__ = write.__doc__
+
+    def __call__(self, tasks: int, *arguments: Any, **options: Hashable) -> None:
+        words: list[int] = []
+        code = _compiled(self.write, _layouts(arguments, words), *options.items())
+        frame = array.array("q", words)
+        threads.run(code, tasks, frame.buffer_info()[0], (frame, arguments))
+
+
+def _layouts(arguments: Iterable[Any], words: list[int]) -> tuple[Hashable, ...]:
+    """What decides each argument's type in a kernel. Their words are appended."""
+    layouts: list[Hashable] = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            layouts.append((type(argument), _layouts(argument, words)))
+        elif isinstance(argument, Packed):
+            words += argument.words
+            layouts.append(argument.layout)
+        elif argument is None:
+            layouts.append(None)
+        elif isinstance(argument, float | int):
+            words += struct.unpack("q", struct.pack("d", argument))
+            layouts.append(float)
+        else:
+            assert argument.is_contiguous() and argument.is_cpu
+            shape = argument.shape
+            words.append(argument.data_ptr())
+            words += shape
+            layouts.append((argument.dtype, len(shape)))
+    return tuple(layouts)
+
+
+def _unpacked(layout: Any, words: Iterator[Value]) -> Any:
+    if layout is None:
+        return None
+    if layout is float:
+        return next(words).viewed_as(DOUBLE)
+    kind, parts = layout
+    if isinstance(kind, torch.dtype):
+        return Array(next(words), DTYPES[kind], [next(words) for _ in range(parts)])
+    return kind(*(_unpacked(part, words) for part in parts))
+
+
+@functools.cache
+def _compiled(write: Any, layouts: tuple[Any, ...], *options: Any) -> threads.Code:
+    waiting = contextlib.ExitStack()
+
+    def define(module: Any) -> Any:
+        # This runs only if the cache has no such kernel. Only a terminal or a notebook shows it.
+        waiting.enter_context(tqdm(bar_format=NOTICE, leave=False, disable=None))
+        function = ir.Function(module, ir.FunctionType(INDEX, [INDEX] * 3), "kernel")
+        function.linkage = "internal"
+        function.attributes.add("noinline")  # or each of Numba's wrappers would get a copy
+        builder = ir.IRBuilder(function.append_basic_block())
+        token = writer.set(builder)
+        body = builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        number, count, address = map(Value, function.args)
+        words = map(Array(address, INDEX, [0]).__getitem__, itertools.count())
+        task = Task(number, count)
+        write(task, *(_unpacked(layout, words) for layout in layouts), **dict(options))
+        task.end(failures=0)
+        writer.reset(token)
+        return function
+
+    @intrinsic
+    def written(typing: Any, number: Any, count: Any, frame: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.call(define(builder.module), arguments)
+
+        return threads.SIGNATURE, generate
+
+    # Numba's cache is keyed on a function's closure, so the intrinsic has to be a global.
+    entry = types.FunctionType(_entry.__code__, {"written": written, "__name__": __name__})
+    cache.rename(entry, write.__name__, repr((layouts, options)))
+    with waiting:
+        compiled = cache.if_possible(functools.partial(numba.cfunc, threads.SIGNATURE), entry)
+    return threads.Code(Entry(compiled.address), compiled.address, compiled)
+
+
+def _entry(number: int, count: int, frame: int) -> int:
+    return written(number, count, frame)  # type: ignore[name-defined]  # noqa: F821

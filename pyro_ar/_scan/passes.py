@@ -1,0 +1,195 @@
+"""The forward and the backward pass of the kernels, as one operation for autograd."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _checks as checks
+from .._variables import Schema
+from . import runtime
+from .arguments import as_matrix, as_rows, every_row, hidden_of, like_rows, require_shapes
+from .backend import Layer, Shift
+from .kernels import dense, densities, direct, gradient, grouping, scoring
+from .kernels.arrays import REGISTER_BYTES
+from .kernels.events import Events, list_events
+from .kernels.records import ROWS, Hidden, plan_of
+from .kernels.strips import REGISTERS
+from .kernels.threads import tasks_for
+from .torch_backend import TorchBackend
+
+CELL_WORK = 32  # multiply-adds that take about as long as copying or scoring one output
+DENSE_SHARE = 0.2  # of ones, from which skipping the zeros no longer pays
+DENSE_CELLS = 2**12  # and the fewest for which it is worth counting them
+
+
+class Job(NamedTuple):
+    schema: Schema
+    activation: str
+    scored: bool  # whether the result is the cells' log-densities, rather than the outputs
+    training: bool  # whether gradients are on
+
+    @property
+    def options(self) -> dict[str, bool]:
+        return {"relu": self.activation == "relu", "wide": self.schema.outputs > len(self.schema)}
+
+
+class Passes(torch.autograd.Function):
+    """Takes a ``Job``, standardised rows, and the fields of a ``Layer`` and of a ``Shift``."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, z: Tensor, *weights: Any) -> Tensor:
+        schema = job.schema
+        W, c, V, bias, U = weights
+        shapes = z.shape[:-1], c.shape[:-1], bias.shape[:-1]
+        batch = checks.broadcast("the value and the biases", *shapes)
+        rows = every_row(z, batch)
+        count, columns = rows.shape
+        require_shapes(columns == len(schema) and bias.shape[-1] == schema.outputs)
+        groups = -(-count // ROWS)
+        plan = plan_of(schema)
+        out = z.new_empty(groups, schema.outputs, ROWS)
+        arguments = plan, hidden_of(schema, Layer(W, c, V), batch), as_rows(bias, batch), rows, out
+        cells = count * schema.outputs
+        work = cells * W.shape[-1]
+        kept: Any = None, None
+        if job.training and W.requires_grad and not z.requires_grad and _is_dense(job, rows, work):
+            kept = dense.Kept(torch.empty_like(out), z.new_empty(count, W.shape[-1]))
+            dense.forward(tasks_for(work, groups), *arguments, kept)
+        else:
+            scoring.forward(tasks_for(work, count / (2 * scoring.SET)), *arguments, **job.options)
+        events: Any = None, None
+        if U is not None:
+            require_shapes(U.shape[-2:] == (schema.outputs, schema.inputs))
+            events = _events(schema, rows)
+            direct.forward(_direct_tasks(schema, out), plan, events, as_matrix(U), out)
+        tasks = tasks_for(cells * CELL_WORK, groups)
+        result = z.new_empty(*batch, columns if job.scored else schema.outputs)
+        if job.scored:
+            densities.score(
+                tasks, plan, rows, out, as_rows(result, batch), wide=job.options["wide"]
+            )
+        else:
+            grouping.ungroup(tasks, plan, out, as_rows(result, batch))
+        ctx.job = job
+        ctx.save_for_backward(z, *weights, out if job.scored else None, *events, *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        job: Job = ctx.job
+        schema = job.schema
+        z, W, c, V, bias, U, slopes, *listed, cells, final = ctx.saved_tensors
+        if torch.is_grad_enabled() or not runtime.is_plain(grad):
+            return None, *_differentiable_backward(job, grad, [z, W, c, V, bias, U])
+        batch = grad.shape[:-1]
+        plan = plan_of(schema)
+        g = grad.new_empty(-(-batch.numel() // ROWS), schema.outputs, ROWS)
+        dbias = torch.zeros_like(as_rows(bias, batch))
+        require_shapes(dbias.shape[1] == schema.outputs)
+        tasks = tasks_for(g.numel() * CELL_WORK, len(schema))
+        grouping.group_gradient(tasks, plan, as_rows(grad, batch), slopes, g, dbias)
+        dz = dW = dc = dV = dU = None
+        _, wants_z, *wants_layer, _, wants_direct = ctx.needs_input_grad
+        if wants_direct:
+            dU = grad.new_empty(schema.outputs, schema.inputs)
+            direct.backward(_direct_tasks(schema, g), plan, Events(*listed), g, dU)
+            dU = dU.view(U.shape)
+        if W.shape[-1] and (wants_z or any(wants_layer)):
+            hidden = hidden_of(schema, Layer(W, c, V), batch)
+            found = (
+                None if final is None else _by_subtraction(job, hidden, g, dense.Kept(cells, final))
+            )
+            if found is None:
+                events = _events(schema, every_row(z, batch)) if U is None else Events(*listed)
+                found = _by_replay(job, hidden, g, events, batch.numel(), wants_z)
+            dW, dc, dV = (part.sum(0) if part.shape[0] > 1 else part for part in found[:3])
+            dW, dc, dV = dW.view(W.shape), like_rows(dc, c, batch), dV.view(V.shape)
+            dz = found.z.sum(0).view(*batch, -1) if wants_z else None
+        return None, dz, dW, dc, dV, like_rows(dbias, bias, batch), dU
+
+
+def _is_dense(job: Job, rows: Tensor, work: int) -> bool:
+    """Whether the ``dense`` kernels can serve, and would be the faster."""
+    if job.options != {"relu": True, "wide": False} or job.schema.any_one_hot or not work:
+        return False
+    if rows.shape[0] < ROWS or rows.numel() < DENSE_CELLS:
+        return False
+    return float(rows.mean()) > DENSE_SHARE
+
+
+def _by_subtraction(
+    job: Job, hidden: Hidden, g: Tensor, kept: dense.Kept
+) -> gradient.Gradients | None:
+    """The layer's gradients, unless rounding has kept the states from coming back to the bias.
+
+    A bias of exactly 0 sits on the ReLU's kink, where the least rounding would matter.
+    """
+    if not hidden.c.all():
+        return None
+    tasks, gradients = _blank_gradients(hidden, g, kept.final.shape[0], 0)
+    arrived = torch.empty_like(kept.final)
+    dense.backward(tasks, plan_of(job.schema), hidden, kept, g, gradients, arrived)
+    drift = arrived.view(-1, *hidden.c.shape).sub_(hidden.c).abs_().amax()
+    allowed = torch.finfo(g.dtype).eps ** 0.6 * hidden.c.abs().amax()
+    return gradients if drift <= allowed else None
+
+
+def _by_replay(
+    job: Job, hidden: Hidden, g: Tensor, events: Events, rows: int, wants_z: bool
+) -> gradient.Gradients:
+    tasks, gradients = _blank_gradients(hidden, g, rows, len(job.schema) if wants_z else 0)
+    gradient.backward(tasks, plan_of(job.schema), hidden, events, g, gradients, **job.options)
+    return gradients
+
+
+def _blank_gradients(
+    hidden: Hidden, g: Tensor, rows: int, columns: int
+) -> tuple[int, gradient.Gradients]:
+    """The number of tasks, and the memory for their results."""
+    units = hidden.W.shape[1]
+    threads = tasks_for(g.numel() * units, math.inf)
+    unit_tasks = min(threads, _strips(units, g))
+    row_tasks = min(threads // unit_tasks, g.shape[0])
+    return unit_tasks * row_tasks, gradient.Gradients(
+        W=g.new_empty(row_tasks, *hidden.W.shape),
+        c=g.new_zeros(row_tasks, *hidden.c.shape),
+        V=g.new_empty(row_tasks, *hidden.V.shape),
+        z=g.new_zeros(unit_tasks, rows, columns),
+    )
+
+
+def _differentiable_backward(job: Job, grad: Tensor, saved: list[Any]) -> list[Tensor | None]:
+    """The gradients by the torch backend, for second derivatives and batched cotangents."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep these partial derivatives when one input is, or depends on, another.
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in saved]
+        z, W, c, V, bias, U = inputs
+        function = TorchBackend().score if job.scored else TorchBackend().scan
+        out = function(job.schema, job.activation, Layer(W, c, V), Shift(bias, U), z)
+        needed = [t is not None and t.requires_grad for t in inputs]
+        wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
+        grads = iter(
+            torch.autograd.grad(out, wanted, grad, create_graph=create_graph, allow_unused=True)
+        )
+    return [next(grads) if need else None for need in needed]
+
+
+def _events(schema: Schema, rows: Tensor) -> Events:
+    groups = -(-rows.shape[0] // ROWS)
+    room = ROWS * len(schema) + 1
+    events = Events(
+        rows.new_empty(groups, 4, room, dtype=torch.int32), rows.new_empty(groups, room)
+    )
+    list_events(tasks_for(rows.numel() * CELL_WORK, groups), plan_of(schema), rows, events)
+    return events
+
+
+def _direct_tasks(schema: Schema, grouped: Tensor) -> int:
+    return tasks_for(grouped.numel() * len(schema), _strips(schema.outputs, grouped))
+
+
+def _strips(count: int, like: Tensor) -> int:
+    return -(-count * like.element_size() // (REGISTERS * REGISTER_BYTES))
