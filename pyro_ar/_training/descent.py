@@ -91,6 +91,6 @@ def descend(task: Task, settings: Settings, ceiling: Ceiling | None) -> Run:
                     stepper.restart()
     finally:
         assign(state, best)
-        stepper.optimizer.zero_grad()
+        task.learner.module.zero_grad()
         task.learner.set_mode(training=False)
     return Run(FitResult(train_nll, validation_nll, best_epoch, settings.l1), best_score)

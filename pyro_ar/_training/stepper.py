@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._scan.adam import Adam
 from .._variables import Noise
 from .losses import Ceiling, TrainingLoss, total_weight
 from .rows import Batch
@@ -27,16 +27,16 @@ class Stepper:
         # Each rank draws its own particles, and all shuffle alike.
         own_noise = Noise(task.noise.next_seed() + task.team.rank)
         self.loss = task.team.parallel(TrainingLoss(learner, task.train, ceiling, own_noise))
-        self.step_sizes = self.objective.step_sizes()
         self.count = task.train.effective_count
-        self.weights = [p for p in learner.penalised() if p.requires_grad]
-        penalised = set(self.weights)
-        groups: list[dict[str, Any]] = [
-            {"params": self.weights, "weight_decay": settings.weight_decay / self.count},
-            {"params": [p for p in self.parameters if p not in penalised]},
-        ]
-        self.optimizer = torch.optim.Adam(groups, lr=settings.lr, fused=True)
-        self.average = snapshot(self.parameters)
+        step_sizes = self.objective.step_sizes()
+        penalised = set(learner.penalised())
+        self.optimizers = []
+        for parameter in self.parameters:
+            share = (parameter in penalised) / self.count
+            penalties = share * settings.l1, share * settings.weight_decay
+            self.optimizers.append(Adam(parameter, *penalties, step_sizes.get(parameter)))
+        self.average = [optimizer.average for optimizer in self.optimizers]
+        learner.module.zero_grad()
         self.steps = 0
 
     def epoch(self, epoch: int, rate: float) -> float:
@@ -60,32 +60,22 @@ class Stepper:
     def step(self, batch: Batch, lr: float, epoch: int) -> list[float]:
         """Return the batch's summed loss, its weight and its rows, over all the ranks."""
         team = self.task.team
-        self.optimizer.zero_grad()
         with torch.enable_grad():
             loss, tamed = self.loss(batch)
             totals = team.total(loss.item(), total_weight(batch), len(batch.cells))
             require_finite(totals[0], "training", epoch)
             (tamed * (team.size / totals[2]) - self.objective.log_prior() / self.count).backward()
-        with torch.no_grad():
-            for weight in self.weights if self.settings.l1 else ():
-                if weight.grad is not None:
-                    weight.grad.add_(weight.sign(), alpha=self.settings.l1 / self.count)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            before = snapshot(list(self.step_sizes))
-            self.optimizer.step()
-            for (parameter, sizes), old in zip(self.step_sizes.items(), before, strict=True):
-                parameter.lerp_(old, 1 - sizes)
-            # Early on, average over the latest tenth of the steps, so as not to lag behind.
-            for average, parameter in zip(self.average, self.parameters, strict=True):
-                average.lerp_(parameter, max(1 / AVERAGE, 9 / (8 + self.steps)))
+        # Early on, average over the latest tenth of the steps, so as not to lag behind.
+        averaging = max(1 / AVERAGE, 9 / (8 + self.steps))
+        for optimizer in self.optimizers:
+            optimizer.step(lr, averaging)
         return totals
 
     def swap(self) -> None:
         """Exchange the module's weights with their average."""
         current = snapshot(self.parameters)
         assign(self.parameters, self.average)
-        self.average = current
+        assign(self.average, current)
 
     def restart(self) -> None:
         """Forget the average, after the module's weights have been replaced."""
