@@ -177,8 +177,12 @@ class AutoregressiveModule(DensityModule):
         from_context = z[:, :0] if context is None else context[::step]
         for column in floored:
             cells = start.Column(schema.variables[column], z[:, column], self._units.column(column))
-            earlier = inputs[:, start.earlier_inputs(schema, column)]
+            earlier = inputs[:, self._floor_inputs(column)]
             start.warn_of_floor(schema.label(column), cells, torch.cat([from_context, earlier], -1))
+
+    def _floor_inputs(self, column: int) -> np.ndarray:
+        """The inputs that could pin a column more tightly than its floor allows."""
+        return start.earlier_inputs(self._schema, column)
 
     def _seal(self) -> None:
         self._birthmark = None if self.scale.is_meta else self._fingerprint()

@@ -12,7 +12,6 @@ from .. import _checks as checks
 from .._scan.backend import ACTIVATIONS
 from .._variables import Schema, Units, Variable
 from .._variables.orders import Order
-from .._variables.real import step_sizes
 from . import start
 from .base import MATRIX, Autoregressive, present
 from .module import AutoregressiveModule
@@ -206,11 +205,12 @@ class NADEModule(AutoregressiveModule):
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         schema = self._schema
-        z = self._units.standardize(x)
+        z = self._units.standardize(x) if schema.any_scaled else x
+        by_column = z.T.contiguous()
         inputs = schema.encode(start.ordinary(x, self._units)) if schema.any_scaled else x[:, :0]
         for column, variable in enumerate(schema):
             own = schema.output_slice(column)
-            cells = start.Column(variable, z[:, column], self._units.column(column))
+            cells = start.Column(variable, by_column[column], self._units.column(column))
             if self.direct_weight is None or variable.discrete:
                 self.output_bias[own] = start.marginal(cells)
                 continue
@@ -218,7 +218,7 @@ class NADEModule(AutoregressiveModule):
             bias, slopes = start.regression(cells, inputs[:, earlier])
             self.output_bias[own] = bias
             self.direct_weight[own, earlier] = slopes
-            self.output_weight[own] *= step_sizes(variable, bias)[:, None]  # or its noise blurs
+            self.output_weight[own] *= variable.step_sizes(bias)[:, None]  # or its noise blurs
 
     def _objective(self) -> Objective:
         # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.
@@ -245,7 +245,8 @@ class NADEObjective(Objective):
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:
         module = self.module
         biases = module.output_bias.split([variable.outputs for variable in module.variables])
-        sizes = torch.cat(list(map(step_sizes, module.variables, biases)))
+        pairs = zip(module.variables, biases, strict=True)
+        sizes = torch.cat([variable.step_sizes(bias) for variable, bias in pairs])
         if sizes.min() == 1:
             return {}
         by_parameter = [

@@ -1,7 +1,7 @@
 """What a module tells ``fit`` about its own training."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -25,9 +25,12 @@ class Objective:
         self.lr = lr
         self._l1 = l1
 
-    def l1(self, rows: int) -> float:
-        """The default penalty for so many training rows."""
+    def l1(self, rows: int) -> float | Sequence[float]:
+        """The default penalty for so many rows. Of several, the first serves without validation."""
         return self._l1
+
+    def expect(self, rows: int) -> None:
+        """Hear how many training rows there are, before the first step."""
 
     def batch_size(self, rows: int) -> int:
         """The default for so many training rows: about their square root."""

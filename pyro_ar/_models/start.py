@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._variables import Schema, Units, Variable
 from .._variables.units import UNSCALED
 
@@ -45,6 +46,8 @@ def earlier_inputs(schema: Schema, column: int) -> np.ndarray:
 
 def marginal(column: Column) -> Tensor:
     """Outputs (O,) that match the known cells of a column."""
+    if column.units.tails is None and not checks.has_nan(column.z):
+        return column.variable.start(column.z)
     wild = column.units.beyond_knee(column.z)
     return _covering(column, column.variable.start(column.z[~column.z.isnan() & ~wild]))
 

@@ -52,7 +52,8 @@ def fit(
             memory-mapped; an ``Evidence``; or a ``DataLoader`` of rows or of ``(rows, context)``.
         context: (N, C), if the module takes one. An encoder's may have any shape (N, ...).
         weights: (N,), where a weight of 2 counts a row twice; or (N, D), with 0 for a cell that an
-            experiment set, which then informs the later cells but is not scored itself.
+            experiment set, which then informs the later cells but is not scored itself. Whole
+            numbers are counts, and any other weights are relative.
         validation: A fraction to hold out, rows, ``(rows, context)``, a ``DataLoader``, or None
             to run every epoch.
         epochs: The most passes over the data. The default is 500, or fewer if that would take
@@ -62,7 +63,7 @@ def fit(
             with an encoder.
         weight_decay: The L2 penalty.
         l1: The L1 penalty, or several to choose from on the validation rows. The default is 1,
-            or 0.3 for an FVSBN.
+            or 0.3 for an FVSBN. An orderless NADE's depends on the rows, and with few it tries two.
         patience: Epochs without progress that make a plateau. The first two plateaus lower the
             learning rate and the third stops. The default is about 150 steps, and at least 2.
         progress: Whether to show a progress bar.
@@ -110,11 +111,13 @@ def train(
 
     parts = learner.parts()
     grids = [resolve(options, part, rows.count) for part in parts]
+    if valid is None and options.l1 is None:
+        grids = [grid[:1] for grid in grids]
     if len(grids[0]) > 1 and valid is None:
         raise ValueError("choosing among several values of l1 needs validation rows")
     results: list[FitResult] = []
     for part, grid in zip(parts, grids, strict=True):
-        if results and len(grid) > 1:  # the first member chooses for all
+        if results and options.l1 is not None:  # the first member chooses for all
             grid = [dataclasses.replace(grid[0], l1=results[0].l1)]
         part.prepare(sample, team)
         if any(p.requires_grad for p in part.module.parameters()):

@@ -77,6 +77,7 @@ class TrainingLoss(nn.Module):
         self.module = learner.module  # for DistributedDataParallel to find
         self.learner = learner
         self.objective = learner.objective()
+        self.objective.expect(rows.count)
         self.ceiling = None if self.objective.mutes_wild_cells else ceiling
         self.noise = noise
         self.memory: Tensor | None = None
@@ -101,6 +102,7 @@ class Judge:
 
     def __init__(self, learner: Learner, ceiling: Ceiling | None = None) -> None:
         self.learner = learner
+        self.objective = learner.objective()
         self.ceiling = ceiling
         self.pilots: dict[int, Piloted] = {}
         self.calls = 0
@@ -127,8 +129,7 @@ class Judge:
         self.learner.set_mode(training=False)
         solvers = evidence_solvers(Sampler(PARTICLES, pilots=pilots), EXACT_IN_VALIDATION)
         joint = self.learner(batch.context)
-        objective = self.learner.objective()
-        return objective.held_out_losses(joint, batch.cells, _marginal(solvers, noise), noise)
+        return self.objective.held_out_losses(joint, batch.cells, _marginal(solvers, noise), noise)
 
 
 def total_weight(batch: Batch) -> float:

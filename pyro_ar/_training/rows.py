@@ -56,8 +56,8 @@ class Rows:
 
     @property
     def effective_count(self) -> float:
-        """The N that divides penalties. Weights count as repeats, unless they average below 1."""
-        return self.count * max(self.mean_weight, 1)
+        """The N that divides penalties. Weights count as repeats."""
+        return self.count * self.mean_weight
 
     def row_weights(self, index: Tensor) -> Tensor:
         """The weights (n,) of some rows. Weights by cell are relative to their row's highest."""

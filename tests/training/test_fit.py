@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pyro
@@ -214,7 +215,8 @@ def test_awkward_data_trains_and_stays_finite(trouble):
     elif trouble == "duplicates":
         x = x[:2].repeat(100, 1)
     module = ar.NADEModule([ar.Real(components=3)] * 3 + [ar.Nominal(3)], hidden=16)
-    result = fit(module, x, epochs=15, validation=0.9 if trouble == "held outlier" else 0.1)
+    with pytest.warns(UserWarning, match="floor") if trouble == "duplicates" else nullcontext():
+        result = fit(module, x, epochs=15, validation=0.9 if trouble == "held outlier" else 0.1)
     assert np.isfinite(result.train_nll + result.validation_nll).all()
     x[:, 3] = 2
     assert module().log_prob(x).isfinite().all() and module().sample((100,)).isfinite().all()
