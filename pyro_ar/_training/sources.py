@@ -103,6 +103,8 @@ def _require_shape(name: str, array: Any, rows: int | None, rest: Sequence[int])
 def _gather(array: Any, index: Tensor) -> Any:
     if array is None:
         return None
+    if isinstance(array, Tensor):  # several times faster than indexing
+        return array.index_select(0, index.to(array.device))
     return array[index.numpy() if isinstance(array, np.ndarray) else index]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._evidence import Cells, Evidence
 from .._models.inputs import checked_rows
 from .._models.module import Sample
@@ -85,7 +86,7 @@ def _checked(rows: Rows, raw: Raw, index: Tensor | None) -> Tensor:
     known = raw.data.known if isinstance(raw.data, Evidence) else raw.data
     x = checked_rows(rows.name, known, learner.schema, learner.like)
     if not isinstance(raw.data, Evidence):
-        rows.complete &= not x.isnan().any()
+        rows.complete &= not checks.has_nan(x)
         return x
     for bounds in (raw.data.low, raw.data.high):
         if bounds is not None:
@@ -132,19 +133,23 @@ def _by_weight(kept: Kept) -> Kept:
         return kept
     total = kept.weight.cumsum(0)
     levels = (torch.arange(len(total), device="cpu") + 0.5).double() / len(total)
-    chosen = torch.searchsorted(total, levels * total[-1])
-    return Kept(*(tensor[chosen] for tensor in kept))
+    return _chosen(kept, torch.searchsorted(total, levels * total[-1]))
 
 
 def _joined(parts: list[Kept]) -> Kept:
+    if len(parts) == 1:
+        return parts[0]
     return Kept(*(torch.cat(pieces) for pieces in zip(*parts, strict=True)))
 
 
 def _lowest(kept: Kept, limit: int) -> Kept:
     if len(kept.keys) <= limit:
         return kept
-    chosen = kept.keys.topk(limit, largest=False).indices
-    return Kept(*(tensor[chosen] for tensor in kept))
+    return _chosen(kept, kept.keys.topk(limit, largest=False).indices)
+
+
+def _chosen(kept: Kept, index: Tensor) -> Kept:
+    return Kept(*(tensor.index_select(0, index.to(tensor.device)) for tensor in kept))
 
 
 def _warn_of_detached_context() -> None:
