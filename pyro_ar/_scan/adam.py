@@ -14,7 +14,7 @@ WEIGHT_WORK = 8  # multiply-adds that take about as long as one weight's step
 
 
 class State(NamedTuple):
-    """Tensors of one shape."""
+    """Flat tensors of one length."""
 
     weight: Tensor
     average: Tensor
@@ -45,9 +45,9 @@ class Adam:
         self.steps = 0
         weight = parameter.detach()
         self.average = weight.clone(memory_format=torch.contiguous_format)
-        self.mean = torch.zeros_like(self.average)
-        self.square = torch.zeros_like(self.average)
-        self.sizes = None if sizes is None else sizes.expand_as(weight).contiguous()
+        self.mean = weight.new_zeros(weight.numel())
+        self.square = weight.new_zeros(weight.numel())
+        self.sizes = None if sizes is None else sizes.expand_as(weight).contiguous().view(-1)
 
     def step(self, lr: float, averaging: float) -> None:
         """Use up the gradient, and move the average this share of the way to the new weights."""
@@ -68,15 +68,17 @@ class Adam:
             square=1 - BETAS[1],
             average=averaging,
         )
-        state = State(weight, self.average, self.mean, self.square, self.sizes)
-        fits_kernel = weight.dtype in (torch.float32, torch.float64) and weight.is_contiguous()
-        if fits_kernel and runtime.is_plain(weight) and not runtime.is_transformed():
-            _in_one_pass(state, gradient.to_dense().contiguous(), rates)
-        else:
-            _in_torch(state, gradient.to_dense(), rates)
+        flat = weight.contiguous().view(-1)
+        state = State(flat, self.average.view(-1), self.mean, self.square, self.sizes)
+        fits_kernel = weight.dtype in (torch.float32, torch.float64) and runtime.is_plain(weight)
+        step = _in_one_pass if fits_kernel and not runtime.is_transformed() else _in_torch
+        step(state, gradient.to_dense().contiguous().view(-1), rates)
+        if not weight.is_contiguous():
+            weight.copy_(flat.view(weight.shape))
 
 
 def _in_torch(state: State, gradient: Tensor, rates: Rates) -> None:
+    """For other devices and dtypes."""
     slope = gradient.add(state.weight.sign(), alpha=rates.l1).add_(state.weight, alpha=rates.l2)
     state.mean.lerp_(slope, rates.mean)
     state.square.lerp_(slope.square_(), rates.square)

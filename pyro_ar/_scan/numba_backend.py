@@ -20,7 +20,7 @@ class NumbaBackend(Backend):
         if z.requires_grad and shift.direct_weight is not None:  # their kernel has no such gradient
             outputs = self.scan(schema, activation, layer, Shift(shift.bias, None), z)
             return outputs + direct_terms(schema, shift.direct_weight, z)
-        job = Job(schema, activation, scored=False, training=torch.is_grad_enabled())
+        job = Job(schema, activation == "relu", scored=False, training=torch.is_grad_enabled())
         return Passes.apply(job, z, *layer, *shift)
 
     def score(
@@ -28,7 +28,7 @@ class NumbaBackend(Backend):
     ) -> Tensor:
         if z.requires_grad:
             return super().score(schema, activation, layer, shift, z)
-        job = Job(schema, activation, scored=True, training=torch.is_grad_enabled())
+        job = Job(schema, activation == "relu", scored=True, training=torch.is_grad_enabled())
         return Passes.apply(job, z, *layer, *shift)
 
     def sweep(

@@ -14,6 +14,7 @@ from .backend import Layer, Shift
 from .kernels import dense, densities, direct, gradient, grouping, scoring
 from .kernels.arrays import REGISTER_BYTES
 from .kernels.events import Events, list_events
+from .kernels.language import ceiling
 from .kernels.records import ROWS, Hidden, plan_of
 from .kernels.strips import REGISTERS
 from .kernels.threads import tasks_for
@@ -21,18 +22,19 @@ from .torch_backend import TorchBackend
 
 CELL_WORK = 32  # multiply-adds that take about as long as copying or scoring one output
 DENSE_SHARE = 0.2  # of ones, from which skipping the zeros no longer pays
-DENSE_CELLS = 2**12  # and the fewest for which it is worth counting them
+DENSE_ROWS, DENSE_CELLS = 24, 2**12  # the fewest that fill vectors, and are worth counting
 
 
 class Job(NamedTuple):
     schema: Schema
-    activation: str
+    relu: bool
     scored: bool  # whether the result is the cells' log-densities, rather than the outputs
     training: bool  # whether gradients are on
 
     @property
-    def options(self) -> dict[str, bool]:
-        return {"relu": self.activation == "relu", "wide": self.schema.outputs > len(self.schema)}
+    def wide(self) -> bool:
+        """Whether any column has several outputs."""
+        return self.schema.outputs > len(self.schema)
 
 
 class Passes(torch.autograd.Function):
@@ -41,35 +43,27 @@ class Passes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, z: Tensor, *weights: Any) -> Tensor:
         schema = job.schema
+        plan = plan_of(schema)
         W, c, V, bias, U = weights
         shapes = z.shape[:-1], c.shape[:-1], bias.shape[:-1]
         batch = checks.broadcast("the value and the biases", *shapes)
         rows = every_row(z, batch)
-        count, columns = rows.shape
-        require_shapes(columns == len(schema) and bias.shape[-1] == schema.outputs)
-        groups = -(-count // ROWS)
-        plan = plan_of(schema)
-        out = z.new_empty(groups, schema.outputs, ROWS)
-        arguments = plan, hidden_of(schema, Layer(W, c, V), batch), as_rows(bias, batch), rows, out
-        cells = count * schema.outputs
-        work = cells * W.shape[-1]
-        kept: Any = None, None
-        if job.training and W.requires_grad and not z.requires_grad and _is_dense(job, rows, work):
-            kept = dense.Kept(torch.empty_like(out), z.new_empty(count, W.shape[-1]))
-            dense.forward(tasks_for(work, groups), *arguments, kept)
-        else:
-            scoring.forward(tasks_for(work, count / (2 * scoring.SET)), *arguments, **job.options)
-        events: Any = None, None
+        require_shapes(rows.shape[1] == len(schema) and bias.shape[-1] == schema.outputs)
+        out = z.new_empty(ceiling(rows.shape[0], ROWS), schema.outputs, ROWS)
+
+        hidden = hidden_of(schema, Layer(W, c, V), batch)
+        may_be_dense = job.training and W.requires_grad and not z.requires_grad
+        kept = _hidden_forward(job, hidden, as_rows(bias, batch), rows, out, may_be_dense)
+        events = Events(None, None)
         if U is not None:
             require_shapes(U.shape[-2:] == (schema.outputs, schema.inputs))
             events = _events(schema, rows)
             direct.forward(_direct_tasks(schema, out), plan, events, as_matrix(U), out)
-        tasks = tasks_for(cells * CELL_WORK, groups)
-        result = z.new_empty(*batch, columns if job.scored else schema.outputs)
+
+        tasks = tasks_for(out.numel() * CELL_WORK, out.shape[0])
+        result = z.new_empty(*batch, len(schema) if job.scored else schema.outputs)
         if job.scored:
-            densities.score(
-                tasks, plan, rows, out, as_rows(result, batch), wide=job.options["wide"]
-            )
+            densities.score(tasks, plan, rows, out, as_rows(result, batch), wide=job.wide)
         else:
             grouping.ungroup(tasks, plan, out, as_rows(result, batch))
         ctx.job = job
@@ -79,44 +73,63 @@ class Passes(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job: Job = ctx.job
-        schema = job.schema
-        z, W, c, V, bias, U, slopes, *listed, cells, final = ctx.saved_tensors
+        z, W, c, V, bias, U, slopes, *others = ctx.saved_tensors
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, *_differentiable_backward(job, grad, [z, W, c, V, bias, U])
-        batch = grad.shape[:-1]
+        schema = job.schema
         plan = plan_of(schema)
-        g = grad.new_empty(-(-batch.numel() // ROWS), schema.outputs, ROWS)
+        events, kept = Events(*others[:2]), dense.Kept(*others[2:])
+        _, wants_z, *wants_layer, _, wants_direct = ctx.needs_input_grad
+        batch = grad.shape[:-1]
+
+        g = grad.new_empty(ceiling(batch.numel(), ROWS), schema.outputs, ROWS)
         dbias = torch.zeros_like(as_rows(bias, batch))
         require_shapes(dbias.shape[1] == schema.outputs)
         tasks = tasks_for(g.numel() * CELL_WORK, len(schema))
         grouping.group_gradient(tasks, plan, as_rows(grad, batch), slopes, g, dbias)
+
         dz = dW = dc = dV = dU = None
-        _, wants_z, *wants_layer, _, wants_direct = ctx.needs_input_grad
         if wants_direct:
             dU = grad.new_empty(schema.outputs, schema.inputs)
-            direct.backward(_direct_tasks(schema, g), plan, Events(*listed), g, dU)
+            direct.backward(_direct_tasks(schema, g), plan, events, g, dU)
             dU = dU.view(U.shape)
         if W.shape[-1] and (wants_z or any(wants_layer)):
             hidden = hidden_of(schema, Layer(W, c, V), batch)
-            found = (
-                None if final is None else _by_subtraction(job, hidden, g, dense.Kept(cells, final))
-            )
+            found = None if kept.final is None else _by_subtraction(job, hidden, g, kept)
             if found is None:
-                events = _events(schema, every_row(z, batch)) if U is None else Events(*listed)
+                events = _events(schema, every_row(z, batch)) if U is None else events
                 found = _by_replay(job, hidden, g, events, batch.numel(), wants_z)
-            dW, dc, dV = (part.sum(0) if part.shape[0] > 1 else part for part in found[:3])
-            dW, dc, dV = dW.view(W.shape), like_rows(dc, c, batch), dV.view(V.shape)
-            dz = found.z.sum(0).view(*batch, -1) if wants_z else None
+            dW = _total(found.W).view(W.shape)
+            dc = like_rows(_total(found.c), c, batch)
+            dV = _total(found.V).view(V.shape)
+            dz = _total(found.z).view(*batch, -1) if wants_z else None
         return None, dz, dW, dc, dV, like_rows(dbias, bias, batch), dU
 
 
-def _is_dense(job: Job, rows: Tensor, work: int) -> bool:
+def _hidden_forward(
+    job: Job, hidden: Hidden, bias: Tensor, rows: Tensor, out: Tensor, may_be_dense: bool
+) -> dense.Kept:
+    """Write the grouped outputs, all but their direct terms."""
+    count = rows.shape[0]
+    units = hidden.W.shape[1]
+    work = count * job.schema.outputs * units
+    arguments = plan_of(job.schema), hidden, bias, rows, out
+    if may_be_dense and units and _is_dense(job, rows):
+        kept = dense.Kept(torch.empty_like(out), rows.new_empty(count, units))
+        dense.forward(tasks_for(work, out.shape[0]), *arguments, kept)
+        return kept
+    tasks = tasks_for(work, count / (2 * scoring.SET))
+    scoring.forward(tasks, *arguments, relu=job.relu, wide=job.wide)
+    return dense.Kept(None, None)
+
+
+def _is_dense(job: Job, rows: Tensor) -> bool:
     """Whether the ``dense`` kernels can serve, and would be the faster."""
-    if job.options != {"relu": True, "wide": False} or job.schema.any_one_hot or not work:
+    if not job.relu or job.wide or job.schema.any_one_hot:
         return False
-    if rows.shape[0] < ROWS or rows.numel() < DENSE_CELLS:
+    if rows.shape[0] < DENSE_ROWS or rows.numel() < DENSE_CELLS:
         return False
-    return float(rows.mean()) > DENSE_SHARE
+    return float(rows[:ROWS].mean()) > DENSE_SHARE
 
 
 def _by_subtraction(
@@ -140,7 +153,8 @@ def _by_replay(
     job: Job, hidden: Hidden, g: Tensor, events: Events, rows: int, wants_z: bool
 ) -> gradient.Gradients:
     tasks, gradients = _blank_gradients(hidden, g, rows, len(job.schema) if wants_z else 0)
-    gradient.backward(tasks, plan_of(job.schema), hidden, events, g, gradients, **job.options)
+    plan = plan_of(job.schema)
+    gradient.backward(tasks, plan, hidden, events, g, gradients, relu=job.relu, wide=job.wide)
     return gradients
 
 
@@ -160,6 +174,11 @@ def _blank_gradients(
     )
 
 
+def _total(parts: Tensor) -> Tensor:
+    """The tasks' results added up. A lone one keeps its first dimension, and is not copied."""
+    return parts.sum(0) if parts.shape[0] > 1 else parts
+
+
 def _differentiable_backward(job: Job, grad: Tensor, saved: list[Any]) -> list[Tensor | None]:
     """The gradients by the torch backend, for second derivatives and batched cotangents."""
     create_graph = torch.is_grad_enabled()
@@ -168,7 +187,8 @@ def _differentiable_backward(job: Job, grad: Tensor, saved: list[Any]) -> list[T
         inputs: list[Any] = [None if t is None else t.view_as(t) for t in saved]
         z, W, c, V, bias, U = inputs
         function = TorchBackend().score if job.scored else TorchBackend().scan
-        out = function(job.schema, job.activation, Layer(W, c, V), Shift(bias, U), z)
+        activation = "relu" if job.relu else "sigmoid"
+        out = function(job.schema, activation, Layer(W, c, V), Shift(bias, U), z)
         needed = [t is not None and t.requires_grad for t in inputs]
         wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
         grads = iter(
@@ -178,7 +198,7 @@ def _differentiable_backward(job: Job, grad: Tensor, saved: list[Any]) -> list[T
 
 
 def _events(schema: Schema, rows: Tensor) -> Events:
-    groups = -(-rows.shape[0] // ROWS)
+    groups = ceiling(rows.shape[0], ROWS)
     room = ROWS * len(schema) + 1
     events = Events(
         rows.new_empty(groups, 4, room, dtype=torch.int32), rows.new_empty(groups, room)
@@ -192,4 +212,4 @@ def _direct_tasks(schema: Schema, grouped: Tensor) -> int:
 
 
 def _strips(count: int, like: Tensor) -> int:
-    return -(-count * like.element_size() // (REGISTERS * REGISTER_BYTES))
+    return ceiling(count * like.element_size(), REGISTERS * REGISTER_BYTES)

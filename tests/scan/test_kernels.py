@@ -106,9 +106,10 @@ def test_subtraction_gives_way_where_rounding_would_matter(subtractions, trouble
     assert subtractions == [trouble is None]
 
 
-@pytest.mark.parametrize("transposed", [False, True])  # which the kernel leaves to torch
-@pytest.mark.parametrize("slowed", [False, True])
-def test_adam_follows_torch(transposed, slowed):
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("transposed", "slowed"), [(False, False), (True, True)])
+def test_adam_follows_torch(monkeypatch, compiled, transposed, slowed):
+    monkeypatch.setattr("pyro_ar._scan.runtime.is_plain", lambda _: compiled)
     start = torch.randn(7, 7, dtype=torch.float64).triu()
     sizes = torch.rand(7, 1, dtype=torch.float64) if slowed else None
     ours = (start.T.contiguous().T if transposed else start.clone()).requires_grad_()

@@ -9,10 +9,9 @@ from .language import intrinsic, when, where
 
 @Kernel
 def step(task: Task, state: Any, gradient: Array, rates: Any) -> None:
-    """Update a ``State`` in place, by ``Rates``."""
+    """Update a flat ``State`` in place, by ``Rates``."""
     rates = type(rates)(*(rate.to(gradient.dtype) for rate in rates))
-    gradient = gradient.flat()
-    weights, averages, means, squares = (part.flat() for part in state[:4])
+    weights, averages, means, squares, sizes = state
     for at, valid in vectors(*task.share(gradient.size, 64), gradient.lanes):
         weight = weights.load(at, valid=valid)
         slope = gradient.load(at, valid=valid)
@@ -24,8 +23,8 @@ def step(task: Task, state: Any, gradient: Array, rates: Any) -> None:
             mean = mean + rates.mean * (slope - mean)
             square = square + rates.square * (slope * slope - square)
             move = rates.lr * mean / (intrinsic("sqrt", square) + rates.epsilon)
-            if state.sizes is not None:
-                move = move * state.sizes.flat().load(at, valid=valid)
+            if sizes is not None:
+                move = move * sizes.load(at, valid=valid)
             weight = weight - move
             average = averages.load(at, valid=valid)
             means.store(at, mean, valid)

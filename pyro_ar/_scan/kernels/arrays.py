@@ -46,9 +46,6 @@ class Array:
         """The array with its origin at an index. Constant offsets from there cost nothing."""
         return Array(self._address(index), self.dtype, self.shape)
 
-    def flat(self) -> "Array":
-        return Array(self.address, self.dtype, [self.size])
-
     def serving(self, n: Value) -> "Array":
         """The row that serves row ``n`` of a batch."""
         return self.part(n.to(I32) % self.shape[0].to(I32))  # 32 bits divide faster

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from .language import Value, bits, maximum, minimum, where
+from .language import Value, bits, intrinsic, maximum, minimum, where
 
 
 class Precision(NamedTuple):
@@ -20,7 +20,7 @@ class Precision(NamedTuple):
 
 
 PRECISIONS = {
-    32: Precision(ir.IntType(32), 23, 127, 50, 5, 7),
+    32: Precision(ir.IntType(32), 23, 127, 50, 4, 7),
     64: Precision(ir.IntType(64), 52, 1023, 300, 11, 16),
 }
 
@@ -58,11 +58,12 @@ def _moderate_exp(x: Value, sign: int = 1) -> Value:
     # Adding magic rounds to a whole number, and leaves it, biased, in the lowest bits.
     magic = 1.5 * 2**precision.mantissa + precision.bias
     rate = sign * math.log2(math.e)
-    rounded = x * rate + magic
-    remainder = x * rate + (magic - rounded)
+    rounded = intrinsic("fmuladd", x, rate, magic)
+    remainder = intrinsic("fmuladd", x, rate, magic - rounded)
     power = (rounded.viewed_as(precision.whole) << precision.mantissa).viewed_as(x.type.element)
+    # Fitting the slope from 0 keeps exp(0) at 1. The lopsided domain has no node at 0 itself.
     slope = np.polynomial.Chebyshev.interpolate(
-        lambda r: np.expm1(r * math.log(2)) / r, precision.exp_degree, domain=[-0.5, 0.5]
+        lambda r: np.expm1(r * math.log(2)) / r, precision.exp_degree, domain=[-0.5, 0.501]
     )
     coefficients = slope.convert(kind=np.polynomial.Polynomial).coef
     return power * _polynomial([1, *coefficients], remainder)

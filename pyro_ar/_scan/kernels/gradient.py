@@ -240,23 +240,24 @@ class Group:
             strip.hidden[r] = activated(found, True) if strip.relu else found
         for lane in loop(self.lanes, step=half):
             for output, size in tiles(start, stop, (6, 2, 1)):
-                sums = [Mutable(strip.dV.load((output + k, lane), half)) for k in range(size)]
+                g, dV = self.g.moved(output), strip.dV.moved(output, lane)
+                sums = [Mutable(dV.load(k, half)) for k in range(size)]
                 for r in loop(self.count):
                     hidden = strip.hidden.load((r, lane), half)
                     for k in range(size):
-                        sums[k] += self.g[output + k, r] * hidden
+                        sums[k] += g[k, r] * hidden
                 for k in range(size):
-                    strip.dV[output + k, lane] = sums[k]
+                    dV[k] = sums[k]
             for r, size in tiles(0, self.count, (6, 2, 1)):
-                sums = [Mutable(strip.V.zeros(half)) for _ in range(size)]
+                g, da = self.g.moved(0, r), strip.da.moved(r, lane)
+                sums = [Mutable(da.zeros(half)) for _ in range(size)]
                 for output in loop(start, stop):
                     weights = strip.V.load((output, lane), half)
                     for k in range(size):
-                        sums[k] += self.g[output, r + k] * weights
+                        sums[k] += g[output, k] * weights
                 for k in range(size):
-                    at = r + k, lane
-                    passed = through(sums[k], strip.hidden.load(at, half), strip.relu)
-                    strip.da[at] = strip.da.load(at, half) + passed
+                    hidden = strip.hidden.load((r + k, lane), half)
+                    da[k] = da.load(k, half) + through(sums[k], hidden, strip.relu)
 
 
 def through(gradient: Value, hidden: Value, relu: bool) -> Value:

@@ -111,6 +111,8 @@ def _worker(task: int) -> SimpleQueue[Any]:
 
 
 def _on_numba_threads(code: Code, tasks: int, frame: int) -> int:
+    if tasks == numba.config.NUMBA_NUM_THREADS:  # so no thread would be woken for nothing
+        return _in_parallel(code.address, tasks, frame)
     before = numba.get_num_threads()
     numba.set_num_threads(tasks)
     try:
