@@ -81,6 +81,10 @@ class Column(ABC):
         """Whether floats can hold its cells."""
         return False
 
+    def meant(self, x: np.ndarray) -> np.ndarray:
+        """Encoded cells (N,) without rounding error, for a question that hangs on equality."""
+        return x
+
     def decode(self, x: np.ndarray) -> pd.Series:
         """Numbers (N,) as a series of the training dtype, or the nearest that has missing cells."""
         cells = np.full(len(x), None)
@@ -104,7 +108,7 @@ class Column(ABC):
             return self.between(cell)
         if not pd.api.types.is_list_like(cell):
             return None
-        allowed = self.encode(self.series(*cell))
+        allowed = self.meant(self.encode(self.series(*cell)))
         if not len(allowed) or np.isnan(allowed).any():
             raise ValueError(
                 f"column {self.name!r} was given {cell!r}, expected at least one value, and none "

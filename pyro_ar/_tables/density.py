@@ -103,6 +103,11 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             sample_weight: (N,), where a weight of 2 counts a row twice and 0 leaves it out.
         """
         checks.size("particles", self.particles, 0)
+        if self.hidden is not None:
+            checks.size("hidden", self.hidden)
+        progress = checks.flag(
+            "progress", _interactive() if self.progress is None else self.progress
+        )
         if self.edges is None and self.conditionals:
             raise ValueError("conditionals needs edges: a NADE has no nodes")
         df, weights = frames.training_rows(df, sample_weight)
@@ -113,7 +118,6 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         weights = None if weights is None else weights[used]
         noise = Noise(self._seed(None))
         holes = Holes.fit(x, layout.variables, weights, noise.next_seed())
-        progress = _is_interactive() if self.progress is None else self.progress
         options = Options(epochs=self.epochs, l1=self.l1, progress=progress)
         keep = functools.partial(self._adopt, layout, holes)
         training = Training(layout, x, weights, options, self.hidden, noise, keep)
@@ -313,5 +317,5 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return cls(**params)._adopt(layout, None if holes is None else Holes.load(*holes), module)
 
 
-def _is_interactive() -> bool:
+def _interactive() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())

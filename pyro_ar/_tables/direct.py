@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,14 +14,16 @@ from .._inference.posterior import warn_of_low_ess
 from .._models.orderless import OrderlessNADE
 from .._models.orderless.distribution import chain_of
 from .._models.orderless.objective import training_precision
-from .._tensors import choose, log_sum
+from .._tensors import choose, log_sum, take
 from .._variables import Conditional, Noise, Region, Variable
-from .._variables.conditional import Point, least, pooled
+from .._variables.conditional import Point, pooled
+from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
 from .engines import Engine, Marginals
 
 CAREFUL = 4096  # particles for one question
 BLOCK = 2048  # draws at a time
+SUMMED_PASSES = 32  # the most, as labels times columns, that a row's only hole may take
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says
 
 
@@ -34,7 +35,10 @@ class Particles(NamedTuple):
 
 
 class Direct(Engine):
-    """A hole is simply not shown. Only ranges and sets take particles (Yang et al. 2019)."""
+    """A hole is simply not shown. Only ranges and sets take particles (Yang et al. 2019).
+
+    That estimates what summing the holes out would give. Where the sum is cheap, it is done.
+    """
 
     def __init__(self, d: OrderlessNADE, particles: int) -> None:
         super().__init__(d, particles)
@@ -48,6 +52,10 @@ class Direct(Engine):
         holed = x.isnan().any(-1)
         terms[~holed] = self.joint.log_conditionals(x[~holed])
         rank = torch.as_tensor(self.joint.schema.rank, device=x.device)
+        for column in range(x.shape[-1]):
+            if (summed := self._summable(x, column)).any():
+                terms[summed] = self._summed_terms(x[summed], column)
+                holed = holed & ~summed
         terms[holed] = self._terms(x[holed], rank < rank[:, None])
         return terms
 
@@ -102,7 +110,32 @@ class Direct(Engine):
         """A column's distribution (...) given the known cells of rows (..., D)."""
         chain = self.chain
         state = chain.read(x, ~x.isnan())
-        return chain.heads(chain.features(state), state, chain.columns(column))[0]
+        predicted = chain.heads(chain.features(state), state, chain.columns(column))[0]
+        summed = self._summable(x, column)
+        if not summed.any():
+            return predicted
+        codes = self.joint.schema.variables[column].values(x)
+        logits = predicted.log_prob(codes.reshape(-1, *[1] * summed.dim())).movedim(0, -1)
+        logits[summed] = self._completed(x[summed], column).sum(-1).T
+        return Softmax(logits)
+
+    def _summable(self, x: Tensor, column: int) -> Tensor:
+        """The rows (...) whose only hole is in this column, if that has few labels."""
+        schema = self.joint.schema
+        few = not schema.scaled[column] and 0 < schema.states[column] * len(schema) <= SUMMED_PASSES
+        return x[..., column].isnan() & (x.isnan().sum(-1) == 1) & bool(few)
+
+    def _completed(self, x: Tensor, column: int) -> Tensor:
+        """Each cell's term (K, N, D) in rows (N, D), with each of K labels in their only hole."""
+        codes = self.joint.schema.variables[column].values(x)
+        return self.joint.log_conditionals(codes[:, None, None].where(x.isnan(), x))
+
+    def _summed_terms(self, x: Tensor, column: int) -> Tensor:
+        """How much each known cell (N, D) adds to the log of the sum over the labels."""
+        schema = self.joint.schema
+        so_far = take(self._completed(x, column), schema.order).cumsum(-1).logsumexp(0)
+        before_any = torch.full_like(x[:, :1], math.log(schema.states[column]))
+        return take(so_far.diff(prepend=before_any), schema.rank).where(~x.isnan(), 0)
 
     def _given(self, cells: Cells, count: int, noise: Noise) -> Particles:
         x = cells.known.expand(count, -1, -1)
@@ -138,29 +171,37 @@ class Direct(Engine):
         x = particles.x[:, rows]
         cell = x[..., column]
         conditional = self._predict(x, column) if cell.isnan().any() else Point(cell)
-        weights = particles.log_weights[:, rows].softmax(0)
-        return Averaged(self.joint.schema.variables[column], conditional, weights)
+        variable = self.joint.schema.variables[column]
+        return Averaged(variable, conditional, particles.log_weights[:, rows])
 
 
-@dataclass(frozen=True)
-class Averaged:
-    """A ``Marginal``: the mean of the conditionals (P, N) of some particles."""
+class Averaged(Conditional):
+    """The mean (N,) of the conditionals (P, N) of some particles. It is a ``Marginal`` too."""
 
-    variable: Variable
-    conditional: Conditional
-    weights: Tensor  # (P, N)
+    def __init__(self, variable: Variable, conditional: Conditional, log_weights: Tensor) -> None:
+        self.variable = variable
+        self.conditional = conditional
+        self.log_weights = log_weights.log_softmax(0)
 
-    def probs(self) -> Tensor:
-        codes = self.variable.values(self.weights)[:, None, None]
-        return (self.weights * self.conditional.log_prob(codes).exp()).sum(1).T
+    @property
+    def like(self) -> Tensor:
+        return self.log_weights[0]
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return log_sum(self.log_weights + self.conditional.log_prob(self._each(x)), [-2])
+
+    def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        own = self.conditional.log_mass_between(self._each(low), self._each(high))
+        return log_sum(self.log_weights + own, [-2])
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        return pooled(self.weights, *self.conditional.moments())
+        return pooled(self.log_weights.exp(), *self.conditional.moments())
+
+    def probs(self) -> Tensor:
+        return self.log_prob(self.variable.values(self.like)[:, None]).exp().T
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
-        def cdf(x: Tensor) -> Tensor:
-            return (self.weights * self.conditional.cdf(x.unsqueeze(-2))).sum(-2)
+        return self.icdf(self.like.new_tensor(levels)[:, None]).T
 
-        whole = cdf(torch.full_like(self.weights[0], math.inf))  # 1, but for rounding
-        target = whole * whole.new_tensor(levels).clamp(min=1e-300)[:, None]
-        return least(lambda x: cdf(x) >= target, target).T
+    def _each(self, x: Tensor) -> Tensor:
+        return torch.atleast_1d(x).unsqueeze(-2)

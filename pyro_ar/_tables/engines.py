@@ -85,6 +85,8 @@ class Inference(Engine):
 
     def marginals(self, cells: Cells, careful: bool) -> Marginals:
         answers = self._answers(cells, careful, Noise(0, shared=True))
+        if cells.regions:
+            answers.require_possible("answer")
         return lambda column, rows: Inferred(answers, column, rows)
 
     def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._variables import Integer, Real, Variable
-from .._variables.quantity import nearest_known
+from .._variables.quantity import drawable, meant, scorable
 from .._variables.survey import survey
 from . import values
 from .column import Column, Limits, Marginal, Reading, surprise
@@ -42,8 +42,19 @@ class Numbers(Column):
         """A number beyond the range counts as the end of the range."""
         x = torch.from_numpy(self.numbers(series))
         known = ~x.isnan()
-        nearest, penalty = nearest_known(self.variable, x.nan_to_num(), surprise(self.seen))
+        nearest, penalty = scorable(self.variable, x.nan_to_num(), surprise(self.seen))
         return Reading(nearest.where(known, x).numpy(), penalty.where(known, 0).numpy())
+
+    def meant(self, x: np.ndarray) -> np.ndarray:
+        return meant(self.variable, torch.from_numpy(x)).numpy()
+
+    def limits(self, cell: Any) -> Limits | None:
+        if isinstance(cell, tuple) and len(cell) == 2:
+            raise ValueError(
+                f"column {self.name!r} was given {cell!r}, which could be a range or two values; "
+                "give a pd.Interval or a list"
+            )
+        return super().limits(cell)
 
     def objects(self, x: np.ndarray, dtype: Any) -> Sequence[Any] | np.ndarray:
         limits = values.limits(dtype)
@@ -53,7 +64,7 @@ class Numbers(Column):
         return np.fromiter(map(int, whole), object)
 
     def between(self, interval: pd.Interval) -> Limits:
-        low, high = self.numbers(self.series(interval.left, interval.right))
+        low, high = self.meant(self.numbers(self.series(interval.left, interval.right)))
         if interval.open_left:
             low = math.nextafter(low, math.inf) if math.isfinite(low) else low
         if interval.open_right:
@@ -64,7 +75,7 @@ class Numbers(Column):
 
     def guess(self, marginal: Marginal) -> Tensor:
         centre = marginal.quantiles([0.5])[:, 0] if self.wild else marginal.moments()[0]
-        return nearest_known(self.variable, centre, 0.0)[0]
+        return drawable(self.variable, centre)
 
     def summary(self, marginal: Marginal, levels: Sequence[float]) -> pd.DataFrame:
         mean, variance = marginal.moments()

@@ -12,6 +12,7 @@ import torch
 from .._evidence import Evidence
 from .._models.base import Density
 from .._networks.distribution import BayesianNetwork
+from .column import Column
 from .frames import keyed_by_column
 from .layout import Layout
 
@@ -40,7 +41,7 @@ def read_given(layout: Layout, given: Given, without: Any = None) -> Question:
 def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
     """One row (1, D) of values, intervals and sets."""
     if isinstance(cells, pd.Series):
-        cells = cells.drop(layout.ignored, errors="ignore").to_dict()
+        cells = cells.drop(layout.ignored, errors="ignore").dropna().to_dict()
     cells = keyed_by_column(argument, cells, layout.names)
     known, low, high = np.full((3, 1, len(layout.columns)), math.nan)
     allowed: dict[int | str, list[float]] = {}
@@ -48,9 +49,8 @@ def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
         k = layout.position(argument, name)
         column = layout.columns[k]
         if (limits := column.limits(cell)) is None:
-            known[0, k] = column.encode(column.series(cell))[0]
-            if argument == "event" and not math.isnan(known[0, k]):
-                column.require_point_masses()
+            value = column.encode(column.series(cell))
+            known[0, k] = (_in_event(column, value) if argument == "event" else value)[0]
         elif argument == "do":
             raise ValueError(f"do must set column {name!r} to one value, found {cell!r}")
         elif limits.allowed:
@@ -59,6 +59,16 @@ def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
         else:
             low[0, k], high[0, k] = limits.low, limits.high
     return Evidence(known, low=low, high=high, allowed=allowed)
+
+
+def _in_event(column: Column, value: np.ndarray) -> np.ndarray:
+    if np.isnan(value).any():
+        raise ValueError(
+            f"event holds a missing value for column {column.name!r}, but the model's rows are "
+            "complete; leave the column out"
+        )
+    column.require_point_masses()
+    return column.meant(value)
 
 
 def intervened(d: Density, layout: Layout, do: Given, question: Question) -> Density:

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from .. import _checks as checks
 from .._models.module import AutoregressiveModule, internals
 from .._models.objective import Objective
 from .._models.parameters import drawing_from
-from .._models.tabular import TableModule
+from .._models.tabular import TableModule, skipping_holes, telling_groups
 from .._networks.module import BayesianNetworkModule
 from .._search.learn import search_edges
 from .._training.fit import train
@@ -25,10 +25,23 @@ from .frames import keyed_by_column
 from .layout import Layout
 
 HIDDEN = 256
-FEW_ROWS = 4000  # below which a network needs more dropout, and can spare less for its own order
+DEPTH = 2
+FEW_ROWS = 4000  # below which a network is smaller
 BRIEF = 40_000  # rows over all epochs, below which small batches make up for the few steps
 CORRECTING_STEPS = 400
 CORRECTING_EPOCHS = 40  # at most, since no rows are held out to stop them
+
+
+class Size(NamedTuple):
+    """The network that suits a number of rows."""
+
+    components: int
+    dropout: float
+    own_order: float
+
+
+SMALL = Size(components=2, dropout=0.3, own_order=0.2)
+LARGE = Size(components=4, dropout=0.1, own_order=0.5)
 
 
 @dataclass(frozen=True)
@@ -46,14 +59,16 @@ class Training:
     def orderless(self, informative_holes: bool) -> None:
         """Learn from the known cells. If values decide what is missing, correct for that."""
         columns = self.layout.columns
-        few = len(self.x) < FEW_ROWS
+        size = SMALL if len(self.x) < FEW_ROWS else LARGE
         with drawing_from(self.noise), torch.device("cpu"):
             module = TableModule(
-                with_partners(self.layout.variables, self.x),
+                with_partners(self.layout.variables, self.x, size.components),
+                groups=telling_groups(self.layout.variables, self.x),
                 hidden=HIDDEN if self.hidden is None else self.hidden,
+                depth=DEPTH,
                 order=sorted(range(len(columns)), key=lambda k: columns[k].variable.scaled),
-                dropout=0.3 if few else 0.1,
-                own_order=0.2 if few else 0.5,
+                dropout=size.dropout,
+                own_order=size.own_order,
             ).double()
 
         first = self.options
@@ -64,7 +79,7 @@ class Training:
             first = dataclasses.replace(first, batch_size=32)
 
         def run() -> None:
-            with module.skipping_holes():
+            with skipping_holes(module):
                 result = train(module, self.x, first, self.noise, weights=self.weights)
             if informative_holes:
                 options = _correcting(first, internals(module).objective(), len(self.x), result.l1)

@@ -1,36 +1,73 @@
-"""The values that a table's numeric column can take, and the bin that each stands for."""
+"""The values that a table's numeric columns can take, and the bin that each stands for."""
 
-import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+ROUNDING = 2.0**-22  # the relative error of a number that has been through float32
+SLACK = 0.02  # of a step, beyond which no error passes for rounding
 
-class Grid(ABC):
-    """Some numbers from ``low`` to ``high``. Its methods work in the dtype of their arguments."""
 
-    low: float
-    high: float
-    count: float  # of the values; infinite for a continuum
+class Grid(NamedTuple):
+    """The values of C columns: listed ones, whole steps, or every number in a range.
 
-    @abstractmethod
+    Its methods take numbers (..., C), or of any shape if there is one column. The fields (C,) then
+    have no dimension.
+    """
+
+    low: Tensor
+    high: Tensor
+    origin: Tensor  # one of the values
+    step: Tensor  # 0 unless the values are whole steps from the origin
+    power: Tensor  # of ten, which makes such a value whole
+    listed: Tensor  # 1 if the values are listed, or 0
+    tolerance: Tensor  # within which a number is a listed value
+    values: Tensor  # (C, V), ascending, and then infinite
+    edges: Tensor  # (C, V + 1), of their bins, likewise
+
     def nearest(self, x: Tensor) -> Tensor:
         """The value that is closest to each number."""
+        x = x.clamp(self.low, self.high)
+        stepped = self.step > 0
+        steps = ((x.detach() - self.origin) / self.step).round()
+        written = ((self.origin + steps * self.step) * self.power).round() / self.power
+        x = (written + 0.0).where(stepped, x)  # never -0.0
+        return at(self.values, self._index(x)).where(self.listed > 0, x) if self._lists else x
 
-    @abstractmethod
+    def meant(self, x: Tensor) -> Tensor:
+        """The value that each number is but for float32's rounding error, or else NaN."""
+        nearest = self.nearest(x)
+        allowed = self.tolerance.where(self.listed > 0, SLACK * self.step)
+        error = ROUNDING * x.abs() + ROUNDING * allowed
+        return nearest.where((x - nearest).abs() <= error.minimum(allowed), math.nan)
+
     def moved(self, values: Tensor, steps: Tensor) -> Tensor:
         """The values so many places further on, stopping at the ends."""
+        moved = self.nearest(values + steps * self.step)
+        if not self._lists:
+            return moved
+        index = (self._index(values) + steps).clamp(0, self.values.shape[-1] - 1)
+        return at(self.values, index).minimum(self.high).where(self.listed > 0, moved)
 
-    @abstractmethod
     def bins(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest number that round to each value."""
+        start = values - self.step / 2
+        end = values + self.step / 2
+        if not self._lists:
+            return start, end
+        index = self._index(values)
+        start = at(self.edges, index).where(self.listed > 0, start)
+        end = at(self.edges, index + 1).where(self.listed > 0, end)
+        return start, end
 
-    @abstractmethod
     def strays(self, x: Tensor, nearest: Tensor) -> Tensor:
         """Whether a number within the range is something other than a value with extra digits."""
+        fraction = (x != x.round()) & (self.step > 0) & (self.power == 1)
+        return ((x - nearest).abs() > self.tolerance).where(self.listed > 0, fraction)
 
     def within(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The first and the last value in an inclusive range, and where it holds none."""
@@ -40,81 +77,35 @@ class Grid(ABC):
         last = self.moved(last, -(last > high).long())
         return first, last, (first < low) | (last > high) | (first > last)
 
-
-class Continuum(Grid):
-    """Every number in the range."""
-
-    count = math.inf
-
-    def __init__(self, low: float, high: float) -> None:
-        self.low = low
-        self.high = high
-
-    def nearest(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
-
-    def moved(self, values: Tensor, steps: Tensor) -> Tensor:
-        return values
-
-    def bins(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        return values, values
-
-    def strays(self, x: Tensor, nearest: Tensor) -> Tensor:
-        return torch.zeros_like(x, dtype=torch.bool)
-
-
-class Steps(Grid):
-    """The numbers that are whole steps from ``origin``, written with so many decimal ``digits``."""
-
-    def __init__(self, low: float, high: float, origin: float, step: float, digits: int) -> None:
-        self.low = low
-        self.high = high
-        self.origin = origin
-        self.step = step
-        self.digits = digits
-        self.count = round((high - low) / step) + 1
-
-    def nearest(self, x: Tensor) -> Tensor:
-        steps = ((x.clamp(self.low, self.high) - self.origin) / self.step).round()
-        return (self.origin + steps * self.step).round(decimals=self.digits) + 0.0  # never -0.0
-
-    def moved(self, values: Tensor, steps: Tensor) -> Tensor:
-        return self.nearest(values + steps.to(values.dtype) * self.step)
-
-    def bins(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        return values - self.step / 2, values + self.step / 2
-
-    def strays(self, x: Tensor, nearest: Tensor) -> Tensor:
-        return (x != x.round()) & (self.digits == 0)
-
-
-class Listed(Grid):
-    """A few values at any distances, whose bins meet half way between them."""
-
-    def __init__(self, values: Sequence[float]) -> None:
-        self.values = values
-        self.low = values[0]
-        self.high = values[-1]
-        self.count = len(values)
-        gaps = [after - before for before, after in itertools.pairwise(values)] or [1.0]
-        self.tolerance = 1e-3 * min(gaps)
-        self.edges = [value - gap / 2 for value, gap in zip(values, gaps[:1] + gaps, strict=False)]
-        self.edges.append(self.high + gaps[-1] / 2)
-
-    def nearest(self, x: Tensor) -> Tensor:
-        return x.new_tensor(self.values)[self._index(x)]
-
-    def moved(self, values: Tensor, steps: Tensor) -> Tensor:
-        index = (self._index(values) + steps).clamp(0, len(self.values) - 1)
-        return values.new_tensor(self.values)[index]
-
-    def bins(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        edges = values.new_tensor(self.edges)
-        index = self._index(values)
-        return edges[index], edges[index + 1]
-
-    def strays(self, x: Tensor, nearest: Tensor) -> Tensor:
-        return (x - nearest).abs() > self.tolerance
+    @property
+    def _lists(self) -> bool:
+        return self.values.shape[-1] > 0
 
     def _index(self, x: Tensor) -> Tensor:
-        return torch.bucketize(x.contiguous(), x.new_tensor(self.edges[1:-1]))
+        return search(self.edges[:, 1:-1], x)
+
+
+def edges_between(values: Sequence[float]) -> np.ndarray:
+    """The edges (V + 1,) of the bins of ascending values, which meet half way between them."""
+    gaps = np.diff(values) if len(values) > 1 else np.ones(1)
+    starts = np.array(values) - np.append(gaps[0], gaps)[: len(values)] / 2
+    return np.append(starts, values[-1] + gaps[-1] / 2)
+
+
+def search(table: Tensor, x: Tensor, right: bool = False) -> Tensor:
+    """Where each number (..., C) falls in its column's ascending row of a table (C, K)."""
+    by_column = x.detach().reshape(-1, len(table)).T.contiguous()
+    return torch.searchsorted(table.contiguous(), by_column, right=right).T.reshape(x.shape)
+
+
+def at(table: Tensor, index: Tensor) -> Tensor:
+    """The entries (..., C) of each column's row of a table (C, K)."""
+    return table.T.gather(0, index.reshape(-1, len(table))).reshape(index.shape)
+
+
+def stacked(rows: Sequence[Sequence[float]], fill: float = math.nan) -> np.ndarray:
+    """Rows of any lengths as a table (C, K)."""
+    table = np.full((len(rows), max(map(len, rows))), fill)
+    for own, row in zip(table, rows, strict=True):
+        own[: len(row)] = row
+    return table

@@ -1,7 +1,6 @@
 """The conditional of a ``Quantity``."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -11,46 +10,17 @@ from torch import Tensor
 from .._tensors import entry, log_sum, pick, widened
 from .conditional import Conditional, pooled
 from .families import LOGISTIC, Interval
-from .mixture import FAR
 from .noise import Uniforms
 from .region import Region
+from .shape import Cell, Shape, Span
 from .units import Units
 
 if TYPE_CHECKING:
     from .quantity import Quantity
 
-COMPONENTS = 4  # K, on each of the two scales
 SCALE_FLOOR = 5e-4  # of a component, on its own scale
 SUMMED = 256  # the most values over which moments are summed, rather than integrated
 NODES = 65  # for each component, where they are integrated
-
-
-class Span(NamedTuple):
-    """Some ranges (...), in the user's units and in normal scores of the ranks."""
-
-    start: Tensor
-    length: Tensor
-    ranked_start: Tensor
-    ranked_length: Tensor
-
-    def on_both_scales(self, units: Units, dtype: torch.dtype) -> Interval:
-        """As intervals (2, 1, ...): in network units, and then in normal scores."""
-        start = units.standardize(self.start).clamp(-FAR, FAR)
-        length = units.standardize(self.start + self.length).clamp(-FAR, FAR) - start
-        cancels = length < torch.finfo(length.dtype).eps ** (1 / 3)
-        length = (self.length / units.stretch(self.start)).where(cancels, length)
-        ends = _paired(start, self.ranked_start), _paired(length, self.ranked_length)
-        width = ends[1].to(dtype).clamp(min=torch.finfo(dtype).tiny ** 0.75)
-        return Interval(ends[0].to(dtype), (ends[0] + ends[1]).to(dtype), width)
-
-
-class Cell(NamedTuple):
-    """Some numbers (...), as their variable sees them."""
-
-    value: Tensor  # the nearest that can be drawn
-    bin: Span
-    penalty: Tensor
-    per_length: Tensor  # turns the log of a bin's mass into a density, where there is no rounding
 
 
 class Parts(NamedTuple):
@@ -63,14 +33,18 @@ class Parts(NamedTuple):
     rates: Tensor  # one over the scales
 
     @classmethod
-    def of(cls, points: Tensor, outputs: Tensor, units: Units, whole: Span) -> "Parts":
-        """From what ``unpack`` gives, last dimension first, for values within ``whole``."""
-        count = 2 * COMPONENTS
-        logits, locations, raw = outputs.split([len(outputs) - 2 * count, count, count])
-        point_weights, weights = logits.log_softmax(0).split([len(logits) - count, count])
+    def of(cls, shape: Shape, copied: Tensor, outputs: Tensor, units: Units) -> "Parts":
+        """From the partners' values (P, ...), and the outputs (M, ...) that follow them."""
+        points = shape.points(copied)
+        count = (len(outputs) - len(points)) // 3
+        spiked, spread, locations, raw = outputs.split([len(points), count, count, count])
+        logits = torch.cat([spiked.masked_fill(points.isnan(), -math.inf), spread])
+        point_weights, weights = logits.log_softmax(0).split([len(points), count])
         rates = (F.softplus(raw) + SCALE_FLOOR).reciprocal()
-        by_scale = [part.unflatten(0, (2, COMPONENTS)) for part in (weights, locations, rates)]
+        by_scale = [part.unflatten(0, (2, count // 2)) for part in (weights, locations, rates)]
         uncut = cls(points, point_weights, *by_scale)
+        batch = (None,) * (outputs.dim() - 1 - shape.spread.dim())
+        whole = Span(*(part[batch] for part in shape.whole))
         within = LOGISTIC.log_mass(uncut.measure(whole.on_both_scales(units, outputs.dtype)))
         return cls(points, point_weights, uncut.weights - within, uncut.locations, uncut.rates)
 
@@ -85,11 +59,11 @@ class Parts(NamedTuple):
         return (self.weights + LOGISTIC.log_mass(self.measure(interval))).flatten(0, 1)
 
     def log_prob(self, cell: Cell, units: Units) -> Tensor:
-        """The mass of each cell's bin, and the point masses in it."""
+        """The mass of each cell's bin and of the point masses in it, over the cell's width."""
         spread = self.log_masses(cell.bin.on_both_scales(units, self.rates.dtype))
         matches = self.points == cell.value
         log_mass = torch.cat([self.point_weights.where(matches, -math.inf), spread]).logsumexp(0)
-        return log_mass + cell.penalty + cell.per_length.masked_fill(matches.any(0), 0)
+        return log_mass + cell.penalty - cell.point_width.where(matches.any(0), cell.width).log()
 
 
 class Restricted(NamedTuple):
@@ -107,7 +81,8 @@ class SpikedMixture(Conditional):
 
     def __init__(self, variable: "Quantity", outputs: Tensor, units: Units) -> None:
         self.variable = variable
-        self.grid = variable.grid
+        self.shape = variable.shape(widened(outputs))
+        self.grid = self.shape.grid
         self.outputs = outputs
         self.units = units
 
@@ -117,25 +92,27 @@ class SpikedMixture(Conditional):
 
     def log_prob(self, x: Tensor) -> Tensor:
         x = torch.broadcast_tensors(widened(x), self.like)[0]
-        return self._parts(x).log_prob(self.variable.locate(x), self.units).to(self.outputs.dtype)
+        shape = self.shape if x.dtype == self.grid.low.dtype else self.variable.shape(x)
+        return self._parts(x).log_prob(shape.locate(x), self.units).to(self.outputs.dtype)
 
     def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
         return log_sum(self._restricted(low, high).log_masses, [0]).to(self.outputs.dtype)
 
     def icdf(self, q: Tensor) -> Tensor:
-        return self.grid.nearest(super().icdf(q))
+        return self.grid.nearest(widened(super().icdf(q))).to(self.outputs.dtype)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         like = widened(self.like)
-        few = self.grid.count <= SUMMED
+        few = self.variable.count <= SUMMED
         mean, variance = self._summed_moments(like) if few else self._integrated_moments(like)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
     def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        steps = torch.arange(self.grid.count, device=like.device)
-        values = self.grid.moved(like.new_full(steps.shape, self.grid.low), steps)
+        steps = torch.arange(self.variable.count, device=like.device)
+        values = self.grid.moved(self.grid.low.expand(steps.shape), steps)
         values = values.reshape(-1, *[1] * like.dim())
-        weights = torch.cat([self.log_prob(block) for block in values.split(32)]).softmax(0)
+        log_probs = torch.cat([self.log_prob(block) for block in values.split(32)])
+        weights = (log_probs + self.shape.locate(values).point_width.log()).softmax(0)
         return pooled(weights, values, 0.0)
 
     def _integrated_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,7 +123,7 @@ class SpikedMixture(Conditional):
         shares = (-0.5 * scores.square()).softmax(0)
         means = list(whole.parts.points.nan_to_num().expand(-1, *like.shape))
         variances = [torch.zeros_like(like)] * len(means)
-        for index in range(2 * COMPONENTS):
+        for index in range(2 * self.variable.components):
             component = torch.full_like(like, index, dtype=torch.long)
             values = self._component_quantile(whole, component, torch.special.ndtr(scores))
             mean, variance = pooled(shares, values, 0.0)
@@ -174,7 +151,8 @@ class SpikedMixture(Conditional):
 
         deviate = LOGISTIC.draw_within(Interval(*map(own, part.measured)), q)
         z = own(part.parts.locations) + deviate / own(part.parts.rates)
-        x = self.units.restore(z).where(component < COMPONENTS, self.variable.unrank(z))
+        linear = component < self.variable.components
+        x = self.units.restore(z).where(linear, self.shape.unrank(z)[0])
         return self.grid.nearest(x.to(part.first.dtype)).clamp(part.first, part.last)
 
     def _restricted(self, low: Tensor, high: Tensor) -> Restricted:
@@ -183,7 +161,7 @@ class SpikedMixture(Conditional):
         first, last, empty = self.grid.within(low, high)
         if not self.variable.rounded:
             empty = empty | (first == last)
-        span = self.variable.span(first, last.maximum(first))
+        span = self.shape.span(first, last.maximum(first))
         interval = span.on_both_scales(self.units, like.dtype)
         parts = self._parts(low)
         spiked = parts.point_weights.where(
@@ -195,41 +173,6 @@ class SpikedMixture(Conditional):
     def _parts(self, like: Tensor) -> Parts:
         """The parameters, ready to broadcast against an argument."""
         outputs = widened(self.outputs[(None,) * (like.dim() + 1 - self.outputs.dim())])
-        whole = Span(*like.new_tensor(self.variable.whole).reshape(-1, *[1] * like.dim()))
-        points, rest = (part.movedim(-1, 0) for part in self.variable.unpack(outputs))
-        return Parts.of(points, rest.contiguous(), self.units, whole)
-
-
-def log_probs_together(
-    variables: Sequence["Quantity"], outputs: Sequence[Tensor], units: Units, x: Tensor
-) -> Tensor:
-    """The log-probabilities (N, C) of several columns, from each one's ``outputs`` (N, O).
-
-    It is their own ``log_prob`` in float32, in a few large operations rather than many small ones.
-    """
-    cells = [
-        variable.locate(own) for variable, own in zip(variables, x.T.contiguous(), strict=True)
-    ]
-    values, bins, *shifts = zip(*cells, strict=True)
-    span = Span(*map(_side_by_side, zip(*bins, strict=True)))
-    cell = Cell(_side_by_side(values), span, *map(_side_by_side, shifts))
-    unpacked = [variable.unpack(own) for variable, own in zip(variables, outputs, strict=True)]
-    points = _padded([points for points, _ in unpacked], math.nan)
-    rest = _padded([rest.float() for _, rest in unpacked], -math.inf)
-    whole = Span(*x.new_tensor([variable.whole for variable in variables]).T.unsqueeze(1))
-    return Parts.of(points, rest, units, whole).log_prob(cell, units)
-
-
-def _side_by_side(columns: Sequence[Tensor]) -> Tensor:
-    return torch.stack(tuple(columns), -1)
-
-
-def _padded(columns: Sequence[Tensor], value: float) -> Tensor:
-    """C tensors (N, M) as one (M, N, C), where the shorter ones begin with ``value``."""
-    most = max(column.shape[-1] for column in columns)
-    padded = [F.pad(column, (most - column.shape[-1], 0), value=value) for column in columns]
-    return torch.stack(padded, 1).movedim(-1, 0).contiguous()
-
-
-def _paired(linear: Tensor, ranked: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(linear, ranked)).unsqueeze(1)
+        outputs = outputs.movedim(-1, 0)
+        partners = len(self.variable.partners)
+        return Parts.of(self.shape, outputs[:partners], outputs[partners:].contiguous(), self.units)

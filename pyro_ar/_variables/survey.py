@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .grid import Listed
+from .grid import edges_between
 from .quantity import Quantity
 from .variable import Variable
 
@@ -16,9 +16,13 @@ MAX_DIGITS = 9
 FEW = 16  # values, up to which a column is taken to have no others
 MAX_LISTED = 256  # and so it is up to here, if they leave most of their steps empty
 SEEN_ONCE = 0.03  # the share of cells with a value of their own, above which more values may come
+OWN_LOGIT = 100  # cells, from which one of so few values has a logit of its own
+LOGIT_SHARE = 0.2  # of such a value's mass, which starts on that logit
 MAX_SPIKES = 32
 MAX_PARTNERS = 6
 COMPARED_CELLS = 2**28  # in the search for partners
+MAJOR = 0.05  # the share of a column above which a spike scores its probability
+NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
 
 NORMAL = NormalDist()
@@ -55,36 +59,47 @@ def survey(cells: np.ndarray, bounds: tuple[float, float] | None = None) -> Quan
     rest = tally.counts.astype(float)
     rest[spikes] -= excess[spikes]
     if listed:
-        knots, below = np.array(Listed(values.tolist()).edges), np.append(0, rest.cumsum())
+        knots, below = edges_between(values.tolist()), np.append(0, rest.cumsum())
     else:
         knots, below = _knots(Tally(values, rest), rounding.step, spread)
 
+    scores = _normal_scores(below)
+    shares = excess / (len(cells) + 1)
+    width = rounding.step if rounding.digits and not listed else 1.0
+    widths = np.full(len(values), width)
+    if not listed and (rounding.digits or not rounding.step):
+        smooth = (1 - shares.sum()) * _density(values[spikes], knots, np.array(scores))
+        widths[spikes] = _widths(shares[spikes], smooth, rounding.step, spread)
+
     def beyond(end: int) -> float:
-        """As if half a cell had been seen there, spread as thinly as the whole range."""
-        width = (rounding.step or 1.0) / (values[-1] - values[0] + (rounding.step or spread))
-        thinning = 1 / len(values) if listed else min(width, 1.0)
+        """Well below half a cell's share, spread as thinly as the whole range."""
+        length = widths[end] * (rounding.step or 1.0) / width
+        extent = values[-1] - values[0] + (rounding.step or spread)
+        thinning = 1 / len(values) if listed else min(length / extent, 1.0)
         heaped = listed or excess[end] > 0 or tally.counts[end] > 1
-        return math.log(0.5 / tally.counts[end]) + (math.log(thinning) if heaped else 0.0)
+        return NOVEL + math.log(0.5 / tally.counts[end] * (thinning if heaped else 1.0))
 
     return Quantity(
         low=float(low),
         high=float(high),
         knots=tuple(knots.tolist()),
-        scores=_normal_scores(below),
+        scores=scores,
         listed=tuple(values.tolist()) if listed else (),
         step=0.0 if listed else rounding.step,
         origin=float(values[len(values) // 2]),
         digits=rounding.digits,
         spikes=tuple(values[spikes].tolist()),
-        shares=tuple((excess[spikes] / (len(cells) + 1)).tolist()),
+        shares=tuple(shares[spikes].tolist()),
         below=beyond(0),
         above=beyond(-1),
         between=math.log(0.5 / len(cells)),
         spread=spread,
+        width=width,
+        widths=tuple(widths[spikes].tolist()),
     )
 
 
-def with_partners(variables: Sequence[Variable], x: np.ndarray) -> list[Variable]:
+def with_partners(variables: Sequence[Variable], x: np.ndarray, components: int) -> list[Variable]:
     """The types of rows (N, D), with each quantity told which columns it often equals."""
     quantities = {k: v for k, v in enumerate(variables) if isinstance(v, Quantity)}
     columns = np.array(list(quantities), int)
@@ -98,7 +113,8 @@ def with_partners(variables: Sequence[Variable], x: np.ndarray) -> list[Variable
         equal = (cells == others).sum(0) * (columns != column)
         often = equal >= 5 * (cells == strangers).sum(0) + max(10, 0.01 * len(x))
         best = np.argsort(-equal * often, kind="stable")[: min(often.sum(), MAX_PARTNERS)]
-        result[column] = dataclasses.replace(variable, partners=tuple(columns[best].tolist()))
+        partners = tuple(columns[best].tolist())
+        result[column] = dataclasses.replace(variable, partners=partners, components=components)
     return result
 
 
@@ -155,13 +171,28 @@ def _excess(tally: Tally, listed: bool, step: float) -> np.ndarray:
     """The cells (V,) by which each value stands out from its neighbours; 0 unless it is a spike."""
     values, counts = tally
     if listed and len(values) <= FEW:
-        return counts / 2
+        return np.where(counts >= OWN_LOGIT, LOGIT_SHARE * counts, 0.0)
     adjacent = np.ones(len(values) - 1, bool) if listed else np.diff(values) < 1.5 * step
     before = np.append(0, counts[:-1] * adjacent)
     after = np.append(counts[1:] * adjacent, 0)
     neighbour = np.maximum(before, after)
     stands_out = counts >= 2 * neighbour + 3 * np.sqrt(neighbour) + max(5, 1e-3 * counts.sum())
     return np.where(stands_out, counts - (before + after) / 2 - 0.5, 0.0)
+
+
+def _widths(shares: np.ndarray, smooth: np.ndarray, step: float, spread: float) -> np.ndarray:
+    """The length that each spike stands for, where the other cells have the density ``smooth``.
+
+    A small heap is mostly rounding, and should score about as the numbers around it do.
+    """
+    return np.where(shares > MAJOR, 1.0, step + shares / (smooth + shares / spread))
+
+
+def _density(x: np.ndarray, knots: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """That of numbers whose normal scores are standard normal."""
+    piece = np.searchsorted(knots[1:-1], x, side="right")
+    heights = [NORMAL.pdf(score) for score in np.interp(x, knots, scores)]
+    return heights * (np.diff(scores) / np.diff(knots))[piece]
 
 
 def _knots(tally: Tally, step: float, spread: float) -> tuple[np.ndarray, np.ndarray]:

@@ -146,6 +146,9 @@ def test_multiple_imputation(table):
             lambda t: t.sample(1, {"tricks": pd.Interval(1, 1)}),
         ),
         ("probability zero", lambda t: t.sample(1, {"tricks": pd.Interval(90, 99)})),
+        ("probability zero", lambda t: t.query("pet", {"tricks": pd.Interval(90, 99)})),
+        ("could be a range or two values", lambda t: t.probability({"tricks": (1, 2)})),
+        ("missing value for column 'pet'", lambda t: t.probability({"pet": None})),
         ("no single value of column 'weight'", lambda t: t.probability({"weight": 1e9})),
         ("unknown column 'trick'", lambda t: t.query("pet", pd.DataFrame({"trick": [1]}))),
         ("do must set column 'pet' to one value", lambda t: t.sample(1, do={"pet": ["cat"]})),
@@ -163,3 +166,13 @@ def test_a_table_works_on_the_cpu_under_another_default_device():
         table = quick().fit(pets())
         scores = table.score_samples(table.impute(table.sample(9, holes=True)))
     assert np.isfinite(scores).all()
+
+
+@pytest.mark.parametrize("edges", [None, []])
+@pytest.mark.parametrize("tenths", [np.arange(9) * 0.1, np.float32(np.arange(90) / 10)])
+def test_rounding_error_does_not_hide_a_value(edges, tenths):
+    table = quick(edges=edges).fit(pd.DataFrame({"x": np.tile(tenths, 4)}))
+    each = [table.probability({"x": value}) for value in (0.3, 0.4)]
+    assert table.probability({"x": tenths[3]}) == each[0] > 0
+    for both in (list(tenths[3:5]), pd.Interval(*map(float, tenths[3:5]), "both")):
+        assert table.probability({"x": both}) == pytest.approx(sum(each))

@@ -137,3 +137,22 @@ def test_progress_shows_on_a_terminal(terminal, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     quick().fit(pets())
     assert ("epoch" in capsys.readouterr().err) == terminal
+
+
+def test_a_small_table_keeps_its_groups_apart(rng):
+    """Even with one numeric column, and after a few steps."""
+    kind = rng.integers(3, size=600)
+    df = pd.DataFrame(
+        {"pet": np.array(["cat", "dog", "emu"])[kind], "tricks": rng.poisson(1 + 3 * kind)}
+    )
+    answer = quick(hidden=64, epochs=8).fit(df).query("tricks", {"pet": "cat"})
+    seen = df.tricks[kind == 0]
+    assert answer[["mean", "std"]].tolist() == pytest.approx([seen.mean(), seen.std()], abs=0.25)
+
+
+def test_decimals_score_a_density_and_a_large_spike_its_probability(rng):
+    normal = rng.normal(size=2000)
+    for digits in (2, 5, 15):
+        df = pd.DataFrame({"x": np.where(np.arange(2000) < 600, 3, normal.round(digits))})
+        scores = quick().fit(df).score_samples(pd.DataFrame({"x": [3, 0.25]}))
+        assert np.exp(scores) == pytest.approx([0.3, 0.7 * 0.387], rel=0.2)

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from pyro_ar._variables import Region, Uniforms, Units
+from pyro_ar._variables import Region, Schema, Uniforms, Units
 from pyro_ar._variables.pooled import Pooled
-from pyro_ar._variables.spiked import log_probs_together
+from pyro_ar._variables.quantities import Quantities
+from pyro_ar._variables.row import Outputs
 from pyro_ar._variables.survey import survey
 
 rng = np.random.default_rng(0)
@@ -41,6 +42,14 @@ def conditional(name, rows=()):
     return variable.conditional(variable.start(units.standardize(cells)) + 0.5 * noise, units)
 
 
+def masses_of(d, points):
+    """A score is a probability over the value's width."""
+    widths = dict(zip(d.variable.spikes, d.variable.widths, strict=True))
+    return d.log_prob(points).exp() * number(
+        [widths.get(p, d.variable.width) for p in points.tolist()]
+    )
+
+
 def listing(name):
     """Points and their masses: every value, or the spikes and a fine midpoint rule."""
     d = conditional(name)
@@ -48,11 +57,11 @@ def listing(name):
     if name in ROUNDED:
         steps = np.arange(variable.low, variable.high + variable.step / 2, variable.step or 1e9)
         points = number(variable.listed or steps.round(2))
-        return points, d.log_prob(points).exp()
+        return points, masses_of(d, points)
     edges = torch.linspace(variable.low, variable.high, 40_001, dtype=torch.float64)
     middles = (edges[1:] + edges[:-1]) / 2
     spikes = number(variable.spikes)
-    masses = torch.cat([d.log_prob(spikes).exp(), d.log_prob(middles).exp() * edges.diff()])
+    masses = torch.cat([masses_of(d, spikes), d.log_prob(middles).exp() * edges.diff()])
     points, order = torch.cat([spikes, middles]).sort()
     return points, masses[order]
 
@@ -144,7 +153,7 @@ def test_any_column_can_be_scored_and_drawn(cells, repeated):
     d = variable.conditional(variable.start(units.standardize(x)), units)
     drawn = d.draw(Uniforms(*torch.rand(2, 50, dtype=torch.float64)))
     assert d.log_prob(x).isfinite().all() and variable.features(x).isfinite().all()
-    assert (variable.penalty(x, variable.grid.nearest(x)) == 0).all()
+    assert (variable.shape(x).locate(x).penalty == 0).all()
     assert variable.low <= drawn.min() and drawn.max() <= variable.high
 
 
@@ -152,7 +161,11 @@ def test_columns_score_together_as_they_do_alone():
     alone = [conditional(name, (9,)) for name in COLUMNS]
     x = number(np.stack([cells[:9] for cells in COLUMNS.values()], -1))
     units = Units(*map(torch.stack, zip(*(d.units for d in alone), strict=True)))
-    found = log_probs_together([d.variable for d in alone], [d.outputs for d in alone], units, x)
+    schema = Schema.of([d.variable for d in alone])
+    predicted = Outputs(schema, torch.cat([d.outputs for d in alone], -1).float(), units)
+    found = Quantities(schema).log_probs(predicted, x, x.isnan())
+    inputs = [torch.cat([x[:, k, None], v.features(x[:, k])], -1) for k, v in enumerate(schema)]
+    assert_close(Quantities(schema).encode(x, x), torch.cat(inputs, -1))
     assert_close(
         found.T,
         torch.stack([d.log_prob(own) for d, own in zip(alone, x.T, strict=True)]),

@@ -40,8 +40,8 @@ def quick(**options):
 @functools.cache
 def fitted(network):
     if network:
-        return quick(edges=EDGES, hidden=32, epochs=10).fit(pets(600, holes=False))
-    return quick(hidden=64, epochs=12).fit(pets(600))
+        return quick(edges=EDGES, hidden=32, epochs=10, particles=1000).fit(pets(600, holes=False))
+    return quick(epochs=25).fit(pets(600))
 
 
 def test_types_are_inferred_and_can_be_overridden():
@@ -109,8 +109,7 @@ def test_empty_rows_and_a_constant_column():
     ).all()
 
 
-def test_a_networks_scores_integrate_out_missing_cells():
-    table = fitted(True)
+def test_scores_integrate_out_missing_cells(table):
     row = pets(holes=False).iloc[[0]]
     every = pd.concat([row.assign(pet=pet) for pet in ("cat", "dog", "emu")])
     assert table.score(row.assign(pet=np.nan)) == pytest.approx(
@@ -148,10 +147,9 @@ def test_impute_keeps_known_cells_and_beats_the_column_means(table):
 def test_samples_and_numeric_queries(table):
     rows = table.sample(2000, given={"pet": "emu"})
     summary = table.query("tricks", given={"pet": "emu"})
-    seen = pets(600, holes=not table.edges).query("pet == 'emu'").tricks
     assert set(rows.pet) == {"emu"} and rows.tricks.min() >= 0
     assert [rows.tricks.mean(), summary["mean"], summary["std"]] == pytest.approx(
-        [seen.mean(), seen.mean(), seen.std()], abs=0.6
+        [7, 7, 7**0.5], abs=0.6
     )
     assert list(summary.index) == ["mean", "std", "5%", "25%", "50%", "75%", "95%"]
     assert (table.sample(3, given={"weight": 1e9 + 0.123}).weight == 1e9 + 0.123).all()

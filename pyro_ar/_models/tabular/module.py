@@ -1,72 +1,84 @@
-"""A table's orderless network, in which a cell can copy another exactly."""
+"""The module of a table's orderless network."""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import take
-from ..._variables.quantity import partners_by_output
-from ..._variables.row import Outputs
-from ..orderless import OrderlessNADEModule
-from ..orderless.chain import OrderlessChain
-from ..orderless.gaussian import Forecast
-from ..orderless.network import Columns
+from ..._variables import Variable
+from ..._variables.quantities import quantities_of
+from .. import start
+from ..orderless import OrderlessNADEModule, gaussian
+from ..parameters import weight
+from .chain import TableChain
 from .objective import TableObjective
 
 
-class Seen(NamedTuple):
-    """The network's state, and the cells (..., D) that it was shown, with NaN for the others."""
-
-    total: Tensor
-    forecast: Forecast | None
-    cells: Tensor
-
-
-class CopyingChain(OrderlessChain):
-    """No network can repeat a number to its last digit, so partners' values go round it."""
-
-    def read(self, x: Tensor, shown: Tensor) -> Any:
-        return Seen(*super().read(x, shown), cells=x.where(shown, math.nan))
-
-    def read_also(self, state: Any, x: Tensor, shown: Tensor, new: Tensor, column: int) -> Any:
-        return Seen(
-            *super().read_also(state, x, shown, new, column), cells=x.where(shown, math.nan)
-        )
-
-    def heads(self, features: Tensor, state: Any, columns: Columns) -> Outputs:
-        heads = super().heads(features, state, columns)
-        partners = partners_by_output(columns.schema)
-        if (partners < 0).all():
-            return heads
-        copied = take(state.cells, np.maximum(partners, 0))
-        outputs = copied.where(torch.as_tensor(partners >= 0, device=copied.device), heads.outputs)
-        return Outputs(heads.schema, outputs, heads.units)
-
-
 class TableModule(OrderlessNADEModule):
-    """The ``module_`` of a table without edges."""
+    """The ``module_`` of a table without edges. ``groups`` are labels that join its Gaussian."""
 
+    grouped_loc: Tensor | None
+    grouped_tril: Tensor | None
     _fills_holes = True
 
-    @contextlib.contextmanager
-    def skipping_holes(self) -> Iterator[None]:
-        """Let ``fit`` learn from the known cells alone."""
-        self._fills_holes = False
-        try:
-            yield
-        finally:
-            self._fills_holes = True
+    def __init__(
+        self, variables: Sequence[Variable], *, groups: Sequence[Sequence[int]] = (), **options: Any
+    ) -> None:
+        super().__init__(variables, **options)
+        self._groups = np.array(groups, np.int64).T if len(groups) else None
+        if len(groups) and not len(self._linked):
+            self._link_only_number()
+        size = len(self._linked) + len(groups)
+        self.register_buffer("grouped_loc", torch.zeros(size) if len(groups) else None)
+        self.register_buffer("grouped_tril", torch.eye(size) if len(groups) else None)
+        self._seal()
 
-    def _chain(self, context: Tensor | None) -> CopyingChain:
+    def _link_only_number(self) -> None:
+        self._linked = self._schema.scaled.nonzero()[0]
+        self.linked = torch.tensor(self._linked)
+        self.gaussian_loc = torch.zeros(1)
+        self.gaussian_tril = torch.eye(1)
+        std = 0.4 / math.sqrt(len(self._schema))
+        self.gaussian_weight = weight(2, len(self.hidden_bias), std=std)
+
+    def _chain(self, context: Tensor | None) -> TableChain:
         chain = super()._chain(context)
         arguments = (field.name for field in dataclasses.fields(chain) if field.init)
-        return CopyingChain(**{name: getattr(chain, name) for name in arguments})
+        return TableChain(
+            **{name: getattr(chain, name) for name in arguments},
+            groups=self._groups,
+            grouped_loc=self.grouped_loc,
+            grouped_tril=self.grouped_tril,
+        )
 
-    def _objective(self) -> TableObjective:  # type: ignore[override]
-        return TableObjective(self, super()._objective(), self._fills_holes)
+    def _start_gaussian(self, x: Tensor) -> None:
+        super()._start_gaussian(x)
+        # A quantity's spikes lie outside its mixture, so that can always follow the Gaussian.
+        self.shifted[np.intersect1d(self._linked, quantities_of(self._schema).columns)] = 1
+        if self.grouped_loc is not None and self.grouped_tril is not None:
+            rows = self._chain(None).gaussian_rows(x, start.ordinary(x, self._units))
+            loc, covariance = gaussian.fit(rows)
+            self.grouped_loc.copy_(loc)
+            self.grouped_tril.copy_(torch.linalg.cholesky(covariance))
+
+    def _config(self) -> dict[str, Any]:
+        groups = [] if self._groups is None else self._groups.T.tolist()
+        return super()._config() | {"groups": groups}
+
+    def _objective(self) -> TableObjective:
+        return TableObjective(super()._objective(), self._fills_holes)
+
+
+@contextlib.contextmanager
+def skipping_holes(module: TableModule) -> Iterator[None]:
+    """Let ``fit`` learn from the known cells alone."""
+    module._fills_holes = False
+    try:
+        yield
+    finally:
+        del module._fills_holes

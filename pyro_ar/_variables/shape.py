@@ -1,0 +1,184 @@
+"""The shapes of some quantities as tensors: all that is known of them without a network."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .families import Interval
+from .grid import Grid, at, edges_between, search, stacked
+from .mixture import FAR
+from .units import Units
+
+if TYPE_CHECKING:
+    from .quantity import Quantity
+
+FLAGGED = 16  # the most spikes that are inputs of their own
+HAIR = 1e-10  # of the spread: the length of the bin whose mass gives a density
+DECAY = 4  # the power of the distance by which a score falls beyond the range
+
+
+class Span(NamedTuple):
+    """Some ranges (...), in the user's units and in normal scores of the ranks."""
+
+    start: Tensor
+    length: Tensor
+    ranked_start: Tensor
+    ranked_length: Tensor
+
+    def on_both_scales(self, units: Units, dtype: torch.dtype) -> Interval:
+        """As intervals (2, 1, ...): in network units, and then in normal scores."""
+        start = units.standardize(self.start).clamp(-FAR, FAR)
+        length = units.standardize(self.start + self.length).clamp(-FAR, FAR) - start
+        cancels = length < torch.finfo(length.dtype).eps ** (1 / 3)
+        length = (self.length / units.stretch(self.start)).where(cancels, length)
+        ends = _paired(start, self.ranked_start), _paired(length, self.ranked_length)
+        width = ends[1].to(dtype).clamp(min=torch.finfo(dtype).tiny ** 0.75)
+        return Interval(ends[0].to(dtype), (ends[0] + ends[1]).to(dtype), width)
+
+
+class Cell(NamedTuple):
+    """Some numbers (...), as their variables see them."""
+
+    value: Tensor  # the nearest that can be drawn
+    bin: Span
+    penalty: Tensor
+    width: Tensor  # which turns the bin's mass into a score
+    point_width: Tensor  # the same, if a point mass lies on the value
+
+
+class Line(NamedTuple):
+    """A rising broken line for each of C columns, continued straight beyond its ends."""
+
+    bends: Tensor  # (C, K - 2), then infinite
+    across: Tensor  # (C, K)
+    up: Tensor  # (C, K)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its height and its slope."""
+        index = search(self.bends, x, right=True)
+        runs = self.across.diff().clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
+        slope = at(self.up.diff() / runs, index)
+        return at(self.up, index) + slope * (x - at(self.across, index)), slope
+
+
+class Shape(NamedTuple):
+    """The fields of C quantities. Like its ``grid``, it takes numbers (..., C)."""
+
+    grid: Grid
+    rank: Line  # from numbers to their normal scores
+    unrank: Line
+    spikes: Tensor  # (C, S), then NaN
+    widths: Tensor  # (C, S)
+    width: Tensor
+    below: Tensor
+    above: Tensor
+    between: Tensor
+    spread: Tensor
+    whole: Span  # of all the values
+
+    @property
+    def rounded(self) -> Tensor:
+        return (self.grid.step > 0) | (self.grid.listed > 0)
+
+    def features(self, x: Tensor) -> Tensor:
+        """A network's further inputs (..., C, F): the rank, and flags for the spikes."""
+        value = self.grid.nearest(x)
+        flags = value.unsqueeze(-1) == self.spikes
+        rank = self.rank(value)[0].unsqueeze(-1)
+        return torch.cat([rank, flags.any(-1, True), flags[..., :FLAGGED]], -1)
+
+    def span(self, first: Tensor, last: Tensor) -> Span:
+        """Where the bins of the values from ``first`` to ``last`` lie."""
+        start, end = self.grid.bins(first)
+        if last is not first:
+            end = self.grid.bins(last)[1]
+        step = self.grid.step
+        length = (end - start).maximum(step.where(step > 0, HAIR * self.spread))
+        (lower, upper), (slope, _) = self.rank(torch.stack([start, end]))
+        cancels = upper - lower < torch.finfo(lower.dtype).eps ** (1 / 3)
+        return Span(start, length, lower, (slope * length).where(cancels, upper - lower))
+
+    def locate(self, x: Tensor) -> Cell:
+        """All that the score of some numbers needs, apart from a network's outputs."""
+        value = self.grid.nearest(x)
+        width = self.width.where(self.rounded, HAIR * self.spread)
+        on_spike = value.unsqueeze(-1) == self.spikes
+        point_width = self.widths.where(on_spike, 0).sum(-1).where(on_spike.any(-1), self.width)
+        return Cell(value, self.span(value, value), self.penalty(x, value), width, point_width)
+
+    def points(self, copied: Tensor) -> Tensor:
+        """The values (S + P, ...) with a point mass, or NaN, given the partners' (P, ...)."""
+        spikes = self.spikes.expand(*copied.shape[1:], -1).movedim(-1, 0)
+        if not len(copied):
+            return spikes
+        return torch.cat([spikes, self.grid.meant(copied.detach())])
+
+    def penalty(self, x: Tensor, nearest: Tensor) -> Tensor:
+        """What is added to the score of the ``nearest`` values to score the numbers ``x``."""
+        inside = x.clamp(self.grid.low, self.grid.high)
+        distance = (x - inside).abs()
+        beyond = distance > 1e-6 * self.spread * self.rounded  # extra digits are not beyond it
+        far = self.above.where(x > inside, self.below) + falloff(distance, self.spread)
+        return far.where(beyond, self.between * self.grid.strays(x, nearest))
+
+
+class Shapes:
+    """The same as NumPy arrays, which belong to no device, dtype or autograd mode."""
+
+    def __init__(self, variables: Sequence["Quantity"]) -> None:
+        self.numbers = np.array([_numbers(variable) for variable in variables]).T
+        self.values = stacked([v.listed for v in variables], math.inf)
+        edges = [edges_between(v.listed).tolist() if v.listed else [0.0] for v in variables]
+        self.edges = stacked(edges, math.inf)
+        lines = [v.knots for v in variables], [v.scores for v in variables]
+        self.lines = np.stack([stacked(rows) for rows in lines])
+        self.bends = np.stack([stacked([row[1:-1] for row in rows], math.inf) for rows in lines])
+        widths = [v.widths or [v.width] * len(v.spikes) for v in variables]
+        self.spikes = np.stack([stacked([v.spikes for v in variables]), stacked(widths)])
+        self.whole = np.zeros((len(Span._fields), len(variables)))
+        shape = self.like(torch.zeros((), dtype=torch.float64, device="cpu"))
+        for row, part in zip(self.whole, shape.span(shape.grid.low, shape.grid.high), strict=True):
+            row[:] = part.tolist()
+
+    def like(self, x: Tensor) -> Shape:
+        """With the dtype and the device of ``x``."""
+        numbers = x.new_tensor(self.numbers).squeeze(-1)
+        *grid, width, below, above, between, spread = numbers
+        spikes, widths = x.new_tensor(self.spikes).squeeze(1)
+        knots, scores = x.new_tensor(self.lines)
+        bends = x.new_tensor(self.bends)
+        values = x.new_tensor(self.values)
+        edges = x.new_tensor(self.edges)
+        return Shape(
+            grid=Grid._make([*grid, values, edges]),
+            rank=Line(bends[0], knots, scores),
+            unrank=Line(bends[1], scores, knots),
+            spikes=spikes,
+            widths=widths,
+            width=width,
+            below=below,
+            above=above,
+            between=between,
+            spread=spread,
+            whole=Span(*x.new_tensor(self.whole).squeeze(-1)),
+        )
+
+
+def falloff(distance: Tensor, spread: Tensor | float) -> Tensor:
+    """How a score falls with the distance from what is possible. It is finite for any float."""
+    finite = (distance + spread).clamp(max=torch.finfo(distance.dtype).max)
+    return -DECAY * (finite.log() - (torch.zeros_like(distance) + spread).log())
+
+
+def _numbers(v: "Quantity") -> list[float]:
+    tolerance = 1e-3 * min(np.diff(v.listed), default=1.0)
+    grid = [v.low, v.high, v.origin, v.step, 10.0**v.digits, bool(v.listed), tolerance]
+    return [*grid, v.width, v.below, v.above, v.between, v.spread]
+
+
+def _paired(linear: Tensor, ranked: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(linear, ranked)).unsqueeze(1)
