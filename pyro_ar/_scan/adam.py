@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._tensors import widened
 from . import runtime
 
 BETAS = 0.9, 0.999
@@ -45,8 +46,8 @@ class Adam:
         self.steps = 0
         weight = parameter.detach()
         self.average = weight.clone(memory_format=torch.contiguous_format)
-        self.mean = weight.new_zeros(weight.numel())
-        self.square = weight.new_zeros(weight.numel())
+        self.mean = widened(weight.new_zeros(weight.numel()))  # half floats would underflow
+        self.square = torch.zeros_like(self.mean)
         self.sizes = None if sizes is None else sizes.expand_as(weight).contiguous().view(-1)
 
     def step(self, lr: float, averaging: float) -> None:
@@ -79,7 +80,11 @@ class Adam:
 
 def _in_torch(state: State, gradient: Tensor, rates: Rates) -> None:
     """For other devices and dtypes."""
-    slope = gradient.add(state.weight.sign(), alpha=rates.l1).add_(state.weight, alpha=rates.l2)
+    slope = (
+        widened(gradient)
+        .add(state.weight.sign(), alpha=rates.l1)
+        .add_(state.weight, alpha=rates.l2)
+    )
     state.mean.lerp_(slope, rates.mean)
     state.square.lerp_(slope.square_(), rates.square)
     move = state.mean if state.sizes is None else state.mean * state.sizes

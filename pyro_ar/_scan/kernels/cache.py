@@ -1,7 +1,9 @@
 """Keeping compiled code on disk, by Numba's cache."""
 
+import functools
 import hashlib
 import importlib.resources
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,13 @@ def rename(function: Any, name: str, variant: str = "") -> None:
     """Numba watches only a function's own file, but it names the cache after the function."""
     digest = hashlib.sha256((SOURCES + variant).encode()).hexdigest()
     function.__qualname__ = f"{name}_{digest[:16]}"
+
+
+@functools.cache
+def announce_a_miss() -> None:
+    """Tell a person at a terminal or a notebook, once, why they have to wait."""
+    if "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()):
+        print("pyro_ar is compiling for this processor; later runs skip this", file=sys.stderr)
 
 
 def if_possible(decorator: Callable[..., Any], function: Any) -> Any:

@@ -7,7 +7,6 @@ compiled on first use.
 """
 
 import array
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -20,7 +19,6 @@ import numba
 import torch
 from llvmlite import ir
 from numba.extending import intrinsic
-from tqdm.auto import tqdm
 
 from . import cache, threads
 from .arrays import Array
@@ -29,8 +27,6 @@ from .language import DOUBLE, FLOAT, I32, INDEX, Value, bits, call, ceiling, min
 DTYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int32: I32, torch.int64: INDEX}
 BYTE_POINTER = ir.IntType(8).as_pointer()
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-
-NOTICE = "pyro_ar is compiling a kernel for this processor, which it does only once"
 
 
 class Task:
@@ -121,11 +117,8 @@ def _unpacked(layout: Any, words: Iterator[Value]) -> Any:
 
 @functools.cache
 def _compiled(write: Any, layouts: tuple[Any, ...], *options: Any) -> threads.Code:
-    waiting = contextlib.ExitStack()
-
     def define(module: Any) -> Any:
-        # This runs only if the cache has no such kernel. Only a terminal or a notebook shows it.
-        waiting.enter_context(tqdm(bar_format=NOTICE, leave=False, disable=None))
+        cache.announce_a_miss()  # since this runs only if the cache has no such kernel
         function = ir.Function(module, ir.FunctionType(INDEX, [INDEX] * 3), "kernel")
         function.linkage = "internal"
         function.attributes.add("noinline")  # or each of Numba's wrappers would get a copy
@@ -151,9 +144,8 @@ def _compiled(write: Any, layouts: tuple[Any, ...], *options: Any) -> threads.Co
 
     # Numba's cache is keyed on a function's closure, so the intrinsic has to be a global.
     entry = types.FunctionType(_entry.__code__, {"written": written, "__name__": __name__})
-    cache.rename(entry, write.__name__, repr((layouts, options)))
-    with waiting:
-        compiled = cache.if_possible(functools.partial(numba.cfunc, threads.SIGNATURE), entry)
+    cache.rename(entry, write.__name__, repr((write.__module__, layouts, options)))
+    compiled = cache.if_possible(functools.partial(numba.cfunc, threads.SIGNATURE), entry)
     return threads.Code(Entry(compiled.address), compiled.address, compiled)
 
 
