@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
+from torch.func import functional_call
 from torch.testing import assert_close
 
 import pyro_ar as ar
@@ -43,25 +44,26 @@ def soft(z):
     return 3 * np.arcsinh(z / 3)
 
 
-def regress(d, z, cell, others):
+def regress(w, z, cell, others):
     """The Gaussian's mean and deviation of one of its cells, given some others."""
-    loc = d.gaussian_loc.numpy()
-    covariance = (d.gaussian_tril @ d.gaussian_tril.T).numpy()
+    loc = w["gaussian_loc"]
+    covariance = w["gaussian_tril"] @ w["gaussian_tril"].T
     slope = np.linalg.solve(covariance[np.ix_(others, others)], covariance[others, cell])
     variance = covariance[cell, cell] - slope @ covariance[others, cell]
     return loc[cell] + slope @ (z[others] - loc[others]), variance**0.5
 
 
-def one_pass(d, x, shown, column):
+def one_pass(module, x, shown, column):
     """The features, and the log-density of a cell of one LINKED row given the ``shown`` columns."""
-    w = {name: getattr(d, name).detach().numpy() for name in d.arg_constraints if name != "tails"}
+    w = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    w["mask_weight"] = w["mask_weight"] - 0.9 * w["mask_weight"].mean(0)
     z = (x - w["loc"]) / w["scale"]
     inputs = np.concatenate([z[:1], np.eye(3)[int(x[1])], z[2:]])
     mask = np.isin(range(4), shown)
     inputs = soft((inputs - w["input_loc"]) / w["input_scale"]) * mask[[0, 1, 1, 1, 2, 3]]
     linked = [0, 2, 3]
     seen = [k for k in range(3) if linked[k] in shown]
-    lines = [regress(d, z[linked], k, [j for j in seen if j != k]) for k in range(3)]
+    lines = [regress(w, z[linked], k, [j for j in seen if j != k]) for k in range(3)]
     means = [0 if k in seen else lines[k][0] for k in range(3)]
     residuals = [(z[linked[k]] - lines[k][0]) / lines[k][1] * (k in seen) for k in range(3)]
     h = w["hidden_bias"] + inputs @ w["input_weight"] + mask @ w["mask_weight"]
@@ -94,14 +96,13 @@ def known_first(d, evidence):
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], ORDER])
 def test_matches_the_equations(order, dtype, tolerance):
     module = build(LINKED, order=None)
-    exact = module()
-    x = exact.sample((8,)).float().double()
+    x = module().sample((8,)).float().double()
     x[0, 2] += 9  # into the compressed tail
     x[1, 3] -= 60  # and past it
     terms = [
-        [one_pass(exact, r, order[: order.index(c)], c)[1] for c in range(4)] for r in x.numpy()
+        [one_pass(module, r, order[: order.index(c)], c)[1] for c in range(4)] for r in x.numpy()
     ]
-    hidden = np.array([one_pass(exact, row, order[:3], 1)[0] for row in x.numpy()])
+    hidden = np.array([one_pass(module, row, order[:3], 1)[0] for row in x.numpy()])
     d = pickle.loads(pickle.dumps(module)).to(dtype)().reorder(order)
     close = {"atol": tolerance, "rtol": tolerance}
     assert_close(d.log_prob_by_variable(x).double(), torch.tensor(terms), **close)
@@ -303,17 +304,15 @@ def test_train_and_eval_mode_agree():
     assert torch.equal(module.train()().log_prob(x), module.eval()().log_prob(x))
 
 
-def test_the_constructor_takes_batched_tensors():
-    d = build(LINKED)()
-    tensors = {name: getattr(d, name) for name in d.arg_constraints if name != "tails"}
-    options = {"variables": LINKED, "order": ORDER, "linked": [0, 2, 3]}
-    x = d.sample((3, 1))
+def test_every_weight_may_have_a_batch_dimension():
+    module = build(LINKED)
+    x = module().sample((3, 1))
     evidence = hide(x, 0.5)
-    for name, tensor in tensors.items():
-        batched = ar.OrderlessNADE(**tensors | {name: torch.stack([tensor, 2 * tensor])}, **options)
-        doubled = ar.OrderlessNADE(**tensors | {name: 2 * tensor}, **options)
+    for name, tensor in module.named_parameters():
+        batched = functional_call(module, {name: torch.stack([tensor, 2 * tensor])})
+        each = module(), functional_call(module, {name: 2 * tensor})
         assert batched.sample().shape == (2, 4)
-        expected = torch.cat([own.given(evidence).log_prob(x) for own in (d, doubled)], -1)
+        expected = torch.cat([own.given(evidence).log_prob(x) for own in each], -1)
         assert_close(batched.given(evidence).log_prob(x), expected)
 
 

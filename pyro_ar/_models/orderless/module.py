@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ..module import AutoregressiveModule
 from ..parameters import shifted_bias, weight
 from . import gaussian
 from .chain import OrderlessChain
-from .distribution import OrderlessNADE, linked_columns
+from .distribution import OrderlessNADE
 from .network import input_starts
 from .objective import OrderlessObjective, masks
 
@@ -116,7 +117,7 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _chain(self, context: Tensor | None) -> OrderlessChain:
         hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
         output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
-        unlinked = self.hidden_bias.new_zeros(0, len(self.hidden_bias))
+        unlinked = self.hidden_bias.new_zeros(0, self.hidden_bias.shape[-1])
         return OrderlessChain(
             schema=self._schema,
             input_weight=self.input_weight,
@@ -209,7 +210,7 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
         super()._adopt(state)
         if "linked" in state and state["linked"].shape == self.linked.shape:
-            self._linked = linked_columns(state["linked"], self._schema)
+            self._linked = _linked_columns(state["linked"], self._schema)
 
     def _objective(self) -> OrderlessObjective:
         sources = len(self._schema) + self.context_features
@@ -234,6 +235,14 @@ def _share(name: str, value: Any) -> float:
     if (share := checks.non_negative(name, value)) >= 1:
         raise ValueError(f"{name} must be below 1, found {value}")
     return share
+
+
+def _linked_columns(linked: Tensor, schema: Schema) -> np.ndarray:
+    """Check the Gaussian's columns in a ``state_dict``."""
+    columns = np.array([schema.column(column) for column in linked.tolist()], np.int64)
+    if len(set(columns)) < len(columns) or not schema.scaled[columns].all():
+        raise ValueError(f"linked must list different numeric columns, found {columns.tolist()}")
+    return columns
 
 
 def _has_spike(column: Tensor) -> bool:

@@ -42,27 +42,32 @@ class State(NamedTuple):
 
 @dataclass(eq=False)
 class Network(Chain):
-    """The tensors of an ``OrderlessNADE``, which describes them, and one pass through them."""
+    """The tensors of an ``OrderlessNADE``, and one pass through them.
+
+    With the inputs ``v`` and the mask ``m``, a pass starts from ``h = c + W (m v) + M m``. Each of
+    L layers adds ``(silu(a) b) R`` to that, where ``a, b = g + G h / sqrt(1 + mean(h**2))``, and
+    column i has the outputs ``b_i + V_i h``. Every tensor may have batch dimensions.
+    """
 
     schema: Schema
-    input_weight: Tensor
-    mask_weight: Tensor
-    hidden_bias: Tensor
-    gate_weight: Tensor
-    gate_bias: Tensor
-    merge_weight: Tensor
-    output_weight: Tensor
-    output_bias: Tensor
-    input_loc: Tensor
-    input_scale: Tensor
-    loc: Tensor
+    input_weight: Tensor  # W (I, H)
+    mask_weight: Tensor  # M (D, H)
+    hidden_bias: Tensor  # c (H,)
+    gate_weight: Tensor  # G (L, H, 2K)
+    gate_bias: Tensor  # g (L, 2K)
+    merge_weight: Tensor  # R (L, K, H)
+    output_weight: Tensor  # V (O, H)
+    output_bias: Tensor  # b (O,)
+    input_loc: Tensor  # (I,), subtracted from the inputs
+    input_scale: Tensor  # (I,), by which they are then divided
+    loc: Tensor  # (D,), each column's own ``Units``
     scale: Tensor
     tails: Tensor | None
-    linked: np.ndarray  # (G,), the Gaussian's columns
-    gaussian_loc: Tensor
-    gaussian_tril: Tensor
-    gaussian_weight: Tensor
-    shifted: Tensor
+    linked: np.ndarray  # (G,), the numeric columns whose standardised values have a joint Gaussian
+    gaussian_loc: Tensor  # (G,), its mean
+    gaussian_tril: Tensor  # (G, G), the Cholesky factor of its covariance
+    gaussian_weight: Tensor  # (2G, H), adds to h its means of hidden cells and residuals of shown
+    shifted: Tensor  # (D,), 1 where a mixture is measured from its mean and in its deviation
     precision: torch.dtype | None = None  # of the matrix products, if less than the weights'
     input_start: np.ndarray = field(init=False)  # (D + 1,)
 
