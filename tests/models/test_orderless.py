@@ -214,6 +214,13 @@ def test_posterior_conditions_the_joint_of_the_order():
         assert_close(ar.NanMasked(model).log_prob(evidence), joint.sum().log())
 
 
+def test_an_ensemble_of_givens_has_the_ends_of_the_support():
+    evidence = torch.tensor([[NAN, 1, NAN, NAN], [0.5, 1, NAN, NAN]])
+    members = [build(LINKED, order=None)().given(evidence) for _ in range(2)]
+    ends = ar.Ensemble(members).conditional(evidence, 0).icdf(torch.tensor([[0.0], [1.0]]))
+    assert ends.tolist() == [[-math.inf, 0.5], [math.inf, 0.5]]
+
+
 def test_given_twice_adds_the_evidence_and_keeps_it_in_another_order():
     d = build(NOMINAL)()
     first, second = torch.tensor([[1, NAN, NAN, NAN], [1, NAN, 0, NAN]])
@@ -243,7 +250,7 @@ def test_given_is_a_guide_with_the_enumerated_gradient():
     assert max(gradient.abs().max() for gradient in exact) > 0.5
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_traced_given_draws_anew_and_follows_its_evidence():
     module = build(LINKED).requires_grad_(False)
 

@@ -110,11 +110,11 @@ def test_a_curved_column_that_is_missing_where_another_is_high():
     x[(first > 0.3) & (torch.rand(2000) < 0.8), 1] = NAN
     truth = float(complete[:, 1].mean())
     assert x[:, 1].nanmean() < truth - 0.45
-    d = fitted([ar.Real(components=4)] * 2, x, 35)
+    d = fitted([ar.Real(components=4)] * 2, x, 60, lr=0.006)
     for order in ([0, 1], [1, 0]):
         drawn = d.reorder(order).sample((5000,))[:, 1]
         assert drawn.mean() == pytest.approx(truth, abs=0.1)
-        assert drawn.quantile(0.999) < 2 * complete[:, 1].max()  # its draws have fed no wild tail
+        assert drawn.quantile(0.999) < 1.5 * complete[:, 1].max()  # its draws have fed no wild tail
 
 
 def test_censored_rows_give_the_uncensored_spread():
@@ -151,6 +151,20 @@ def test_a_total_stays_tight_from_every_side(damage):
     rows = d.sample((2000,))
     assert spread(rows[:, 2] - rows[:, :2].sum(-1)) < 0.45
     assert spread(rows[:, 2]) == pytest.approx(spread(clean[:, 2]), rel=0.2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("typo", [1e6, -99999])
+def test_a_mean_that_a_typo_moves_warns_and_the_median_stays(typo):
+    first = torch.randn(500)
+    x = torch.stack([first, first + 0.3 * torch.randn(500)], -1)
+    x[0, 1] = typo
+    d = fitted([ar.Real(components=3)] * 2, x, 5, validation=None)
+    assert d.given(torch.tensor([NAN, 1])).mean[0] == pytest.approx(0.92, abs=0.15)
+    g = d.given(torch.tensor([1, NAN]))
+    with pytest.warns(UserWarning, match=r"mean of column 1 .* marginal\(1\).icdf"):
+        assert g.mean[1] * typo > 0
+    assert g.marginal(1).icdf(0.5) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.filterwarnings("error")

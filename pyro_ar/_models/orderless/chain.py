@@ -84,7 +84,7 @@ class OrderlessChain(Network):
         means = x.reshape(-1, x.shape[-1]).clone()
         ordered = torch.tensor([variable.ordered for variable in self.schema], device=x.device)
         predicted = self.predict(x, self._shown(0))
-        for cells in pick(predicted, x.isnan() & ordered, INTEGRATED_CELLS):
+        for cells in picked_cells(predicted, x.isnan() & ordered, INTEGRATED_CELLS):
             means[cells.rows, cells.columns] = recomputed(functools.partial(_mean, cells))
         return means.reshape(x.shape)
 
@@ -164,7 +164,7 @@ class OrderlessChain(Network):
         return self.like.new_full((len(self.schema),), math.nan)
 
 
-def pick(predicted: Outputs, cells: Tensor, limit: int | None = None) -> Iterator[Picked]:
+def picked_cells(predicted: Outputs, cells: Tensor, limit: int | None = None) -> Iterator[Picked]:
     """The conditionals of some ``cells`` (..., D), which have the whole batch shape.
 
     They come type by type, with at most ``limit`` scaled ones at a time. Rows are counted flat.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any, Self, cast
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._evidence import as_evidence, cells_of
+from ..._scan import runtime
 from ..._variables import Schema, Units, Variable
 from ..._variables.orders import Order
 from ..base import Autoregressive
 from ..cell import CellDistribution
 from ..joint import Joint
 from .chain import OrderlessChain
+
+FAR = 0.1  # of a column's scale, by which a mean may lie outside the bulk of its marginal
+STRAY = 0.01  # the mass beyond each end of that bulk
 
 
 class OrderlessNADE(Autoregressive):
@@ -118,11 +123,36 @@ class OrderlessNADE(Autoregressive):
     def mean(self) -> Tensor:
         """The mean (..., D) of every cell's ``marginal``, from one pass of the network.
 
-        A known cell keeps its value, and an unknown ``Nominal`` one is NaN.
+        A known cell keeps its value, and an unknown ``Nominal`` one is NaN. Wild cells among the
+        training rows, such as typos, count as the rare values that they are. With validation on,
+        it warns where they carry a mean far from nearly all of its cell's values.
         """
         joint = self._joint
         joint.refuse_nan()
-        return joint.by_chunks(lambda part, x: chain_of(part).means(x), self._blank())
+        mean = joint.by_chunks(lambda part, x: chain_of(part).means(x), self._blank())
+        if self._validate_args and not runtime.is_transformed():
+            self._warn_of_wild_means(mean)
+        return mean
+
+    @torch.no_grad()
+    def _warn_of_wild_means(self, mean: Tensor) -> None:
+        units = self._chains[0].units
+        if units.tails is None:
+            return
+        has_wild_cells = units.tails[..., 0].isfinite().reshape(-1, len(self._schema)).any(0)
+        for column in has_wild_cells.nonzero()[:, 0].tolist():
+            marginal = self.marginal(column)
+            margin = FAR * units.scale[..., column]
+            above = marginal.cdf(mean[..., column] - margin) > 1 - STRAY
+            below = marginal.cdf(mean[..., column] + margin) < STRAY
+            if (above | below).any():
+                warnings.warn(
+                    f"the mean of {self._schema.label(column)} lies beyond {1 - STRAY:.0%} of its "
+                    "values, because a few wild cells were among the training rows; if they are "
+                    "typos, set them to NaN and fit again, or take the median, "
+                    f"marginal({column}).icdf(0.5)",
+                    stacklevel=3,
+                )
 
     def _blank(self) -> Tensor:
         return self._joint.like.new_full((), math.nan).expand(self._extended_shape())

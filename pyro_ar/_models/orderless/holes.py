@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._evidence import Cells
 from ..._tensors import choose, log_mean, responsibility
 from ..._variables import Noise, Uniforms
-from .chain import OrderlessChain, pick
+from .chain import OrderlessChain, picked_cells
 
 COPIES = 16  # of a row with several ranges or sets, among which one is chosen
 
@@ -44,7 +44,7 @@ def fill(chain: OrderlessChain, cells: Cells, joint: Tensor, passes: int, noise:
         rows = (turn == current).any(-1).nonzero()[:, 0]
         part = x[rows]
         predicted = chain.select(x.shape[:1], rows).predict(part, ~part.isnan())
-        for picked in pick(predicted, turn[rows] == current):
+        for picked in picked_cells(predicted, turn[rows] == current):
             conditional = picked.conditional
             drawn = conditional.draw(_uniforms(conditional.like, noise))
             x[rows[picked.rows], picked.columns] = drawn

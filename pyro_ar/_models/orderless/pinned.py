@@ -33,5 +33,11 @@ class Pinned(Conditional):
     def icdf(self, q: Tensor) -> Tensor:
         return self.free.icdf(q).where(self.unknown, self.point.value)
 
+    def ends(self) -> tuple[Tensor, Tensor] | None:
+        if (free := self.free.ends()) is None:
+            return None
+        low, high = (end.where(self.unknown, self.point.value) for end in free)
+        return low, high
+
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         return self.free.draw(uniforms, region).where(self.unknown, self.point.value)
