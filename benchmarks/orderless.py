@@ -20,20 +20,25 @@ from torch import Tensor
 import pyro_ar as ar
 
 ORDERS = 16
-MNIST_BATCH = 256
+MNIST_BATCH = 512
 PARTICLES = 1000  # for posterior on a NADE
 TOP_HALF = torch.arange(784) < 392
 
 
-def kept(path: Path, module: Any, train: Tensor, valid: Tensor, **options: Any) -> Any:
-    """The distribution of a module after ``fit``, or of the one that an earlier run saved."""
+def kept(path: Path, fitted: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The distribution of the module that ``fitted`` returns, or that an earlier run saved."""
     if not path.exists():
-        result = ar.fit(module, train, validation=valid, progress=False, **options)
-        epochs = len(result.validation_nll)
-        print(f"{path.stem}: {min(result.validation_nll):.2f} on validation, {epochs} epochs")
         path.parent.mkdir(parents=True, exist_ok=True)
-        ar.save(module, path)
+        ar.save(fitted(*args, **options), path)
     return ar.load(path).requires_grad_(False)()
+
+
+def fit(module: Any, train: Tensor, valid: Tensor, **options: Any) -> Any:
+    result = ar.fit(module, train, validation=valid, progress=False, **options)
+    best = min(result.validation_nll)
+    epochs = len(result.validation_nll)
+    print(f"{best:.2f} on validation, with l1={result.l1:.2g}, in {epochs} epochs", flush=True)
+    return module
 
 
 def subset(test: Tensor, rows: int) -> Tensor:
@@ -76,9 +81,9 @@ def small(args: argparse.Namespace) -> None:
         torch.manual_seed(0)
         train, valid, test = args.data.binary(name)
         size = train.shape[1]
-        d = kept(args.models / name, ar.OrderlessNADEModule(size), train, valid)
+        d = kept(args.models / name, fit, ar.OrderlessNADEModule(size), train, valid)
         nade = ar.NADEModule(size, hidden=128, order=torch.randperm(size))
-        nade = kept(args.models / f"{name}-nade", nade, train, valid, epochs=8)
+        nade = kept(args.models / f"{name}-nade", fit, nade, train, valid, epochs=8)
         some = subset(test, args.rows)
         nlls = by_order(d, some, ORDERS)
         on_all = Extrapolation(nade, test, some)
@@ -115,19 +120,25 @@ def real(args: argparse.Namespace) -> None:
 
 
 def deep_mnist() -> Any:
-    return ar.OrderlessNADEModule(784, hidden=512)
+    return ar.OrderlessNADEModule(784, hidden=384, depth=5, own_order=0)
+
+
+def fit_mnist(train: Tensor, valid: Tensor, epochs: int) -> Any:
+    """A plain fit until the network begins to memorise digits, and then a regularised one."""
+    options = {"epochs": epochs, "patience": epochs, "batch_size": MNIST_BATCH, "lr": 0.001}
+    module = fit(deep_mnist(), train, valid, **options)
+    module.dropout = 0.1
+    return fit(module, train, valid, l1=0, weight_decay=50, **options)
 
 
 def mnist_models(args: argparse.Namespace) -> tuple[Any, Any, Tensor]:
     """The orderless NADE, a NADE in pixel order, and the test rows."""
     train, valid, test = args.data.mnist()
-    epochs = max(round(args.steps * MNIST_BATCH / len(train)), 1)
-    options = {"epochs": epochs, "batch_size": MNIST_BATCH, "patience": epochs}
     torch.manual_seed(0)
-    d = kept(args.models / f"mnist-{args.steps}", deep_mnist(), train, valid[:2000], **options)
+    d = kept(args.models / f"mnist-{args.epochs}", fit_mnist, train, valid[:2000], args.epochs)
     torch.manual_seed(0)
     nade = ar.NADEModule(784, hidden=500)
-    nade = kept(args.models / "mnist-nade", nade, train, valid, epochs=8, batch_size=128)
+    nade = kept(args.models / "mnist-nade", fit, nade, train, valid, epochs=8, batch_size=128)
     return d, nade, test
 
 
@@ -148,7 +159,7 @@ def mnist(args: argparse.Namespace) -> None:
     ]
     rows[0]["All test rows"] = mean(-nade.log_prob(test).double())
     one, many = published.ORDERLESS_MNIST
-    show(f"MNIST after {args.steps:,} steps (the paper: {one}, and {many} in 128 orders)", rows)
+    show(f"MNIST (the paper: {one}, and {many} in 128 orders)", rows)
 
 
 def completers(d: Any, nade: Any) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -177,7 +188,7 @@ def completion(args: argparse.Namespace) -> None:
 def speed(args: argparse.Namespace) -> None:
     """Times, which need no more than a few steps of training."""
     train = args.data.mnist()[0]
-    steps = 40
+    steps = 20
     x = train[: steps * MNIST_BATCH]
     options = {"validation": None, "epochs": 1, "batch_size": MNIST_BATCH, "progress": False}
     module = deep_mnist()
@@ -216,7 +227,7 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", help="only these data sets, of small or of real")
     parser.add_argument("--rows", type=int, default=2000, help="the most test rows to score")
     parser.add_argument("--folds", type=int, default=10, help="of the real sets' ten")
-    parser.add_argument("--steps", type=int, default=80_000, help="of training on MNIST")
+    parser.add_argument("--epochs", type=int, default=100, help="of each of MNIST's two fits")
     parser.add_argument("--orders", type=int, default=32, help="in MNIST's ensemble")
     parser.add_argument("--images", type=int, default=200, help="to complete")
     args = parser.parse_args()

@@ -229,6 +229,29 @@ def test_the_seed_fixes_a_fit_with_holes_dropout_and_a_context():
     assert_close(modules[0].state_dict(), modules[1].state_dict(), atol=0, rtol=0)
 
 
+def test_the_default_dropout_follows_the_rows_after_a_resume():
+    x = torch.randint(2, (40, 4))
+    first = ar.OrderlessNADEModule(4, hidden=8)
+    first.initialize(x)
+    losses = {}
+    for dropout in (None, 0, 0.1):
+        module = ar.OrderlessNADEModule(4, hidden=8, dropout=dropout)
+        module.load_state_dict(first.state_dict())
+        torch.manual_seed(0)
+        losses[dropout] = ar.fit(module, x, validation=None, epochs=5, progress=False).train_nll
+        assert module.dropout == dropout
+    assert losses[None] == losses[0.1] != losses[0]
+
+
+def test_few_rows_of_an_exact_rule_choose_the_weaker_penalty():
+    x = torch.randint(2, (40, 4)).repeat(1, 2)
+    chosen = [
+        ar.fit(ar.OrderlessNADEModule(8, hidden=16, depth=1), x, progress=False, **options).l1
+        for options in ({"validation": x, "epochs": 60}, {"validation": None, "epochs": 1})
+    ]
+    assert chosen == pytest.approx([0.4, 2.4])
+
+
 def test_large_units_change_no_weight():
     x, weights = torch.randn(100, 6).double(), []
     for unit in (1, torch.tensor([1e12, 1, 1, 1, 1, 1e-9])):

@@ -24,8 +24,6 @@ from .objective import OrderlessObjective, masks
 
 COMMONPLACE = 0.05  # the share of a column on one value that makes it a spike
 TIGHT = 0.02  # the share of a column's variance that the others leave, below which it is tied
-FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
-DROPOUT = 0.1
 RARE_VARIANCE = 0.02  # added to an indicator's own, so that a rare one is not a huge input
 
 
@@ -43,8 +41,7 @@ class OrderlessNADEModule(AutoregressiveModule):
             leading dimensions become the ``batch_shape``.
         order: ``order[k]`` is the column generated k-th. The default is the identity.
         dropout: The share of the gates that ``fit`` drops from each row. The distribution never
-            drops any. The default is 0.1 if the module starts from fewer than 15 rows a column,
-            and otherwise 0.
+            drops any. The default is 0.1 in a fit to fewer than 15 rows a column, and otherwise 0.
         own_order: The share of the training rows that are shown a prefix of ``order``, rather
             than random cells. More suits ``log_prob`` and ``sample``, and less suits other orders.
 
@@ -67,12 +64,12 @@ class OrderlessNADEModule(AutoregressiveModule):
         self,
         variables: int | Sequence[Variable],
         *,
-        hidden: int = 256,
-        depth: int = 2,
+        hidden: int = 192,
+        depth: int = 4,
         context_features: int = 0,
         order: Order = None,
         dropout: float | None = None,
-        own_order: float = 0.25,
+        own_order: float = 0.1,
     ) -> None:
         schema = Schema.of(variables, order)
         super().__init__(schema, context_features)
@@ -142,8 +139,6 @@ class OrderlessNADEModule(AutoregressiveModule):
         )
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
-        if self.dropout is None and len(x) < FEW_ROWS * (x.shape[1] + self.context_features):
-            self.dropout = DROPOUT
         self._start_inputs(x)
         if len(self._linked):
             self._start_gaussian(x)
@@ -197,15 +192,9 @@ class OrderlessNADEModule(AutoregressiveModule):
             # A spike stays put, so it would move about in the Gaussian's units.
             self.shifted[column] = float(share < TIGHT or not _has_spike(x[:, column]))
 
-    def _warn_of_floors(self, x: Tensor, context: Tensor | None) -> None:
-        """Only for the context: the Gaussian's units have no floor for the other columns."""
-        if context is None:
-            return
-        z = start.ordinary(x, self._units)
-        for column, variable in enumerate(self._schema):
-            if variable.floor:
-                cells = start.Column(variable, z[:, column], self._units.column(column))
-                start.warn_of_floor(self._schema.label(column), cells, context)
+    def _floor_inputs(self, column: int) -> np.ndarray:
+        """None: the Gaussian's units have no floor, so only a context can meet one."""
+        return np.zeros(0, np.int64)
 
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
         super()._adopt(state)
@@ -215,8 +204,9 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _objective(self) -> OrderlessObjective:
         sources = len(self._schema) + self.context_features
         lr = min(0.003, 0.8 / len(self.hidden_bias), 0.04 / math.sqrt(sources))
+        lr *= min(math.sqrt(2 / len(self.gate_bias)), 1)  # every layer adds its step to the stream
         return OrderlessObjective(
-            self, lr=lr, sources=sources, dropout=self.dropout or 0.0, own_order=self.own_order
+            self, lr=lr, sources=sources, dropout=self.dropout, own_order=self.own_order
         )
 
     def _config(self) -> dict[str, Any]:

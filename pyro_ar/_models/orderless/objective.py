@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,9 @@ PASSES_HELD_OUT = 32
 HELD_OUT_MASKS = 1024  # which few held-out rows make up by having several each
 MAX_MASKS = 16  # of one row
 MASKS_OF_A_COMPLETION = 8
+FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
+DROPOUT = 0.1
+HARMLESS_L1 = 0.15  # a penalty that leaves even near-exact rules sharp
 WILD = 30  # nats, for one cell in standard units
 BFLOAT16_WIDTH = 512  # hidden units, from which a step is mostly matrix products
 
@@ -38,17 +42,29 @@ class OrderlessObjective(Objective):
     mutes_wild_cells = True  # a row that hides one cell counts it D times, and would look wild
 
     def __init__(
-        self, module: nn.Module, *, lr: float, sources: int, dropout: float, own_order: float
+        self,
+        module: nn.Module,
+        *,
+        lr: float,
+        sources: int,
+        dropout: float | None,
+        own_order: float,
     ) -> None:
         super().__init__(module, lr=lr)
         self.sources = sources  # columns and context features
         self.patience_steps = min(max(10 * sources, 400), 1200)  # more columns, more masks to meet
-        self.dropout = dropout
+        self.dropout = dropout or 0.0
+        self.chooses_dropout = dropout is None
         self.own_order = own_order
 
-    def l1(self, rows: int) -> float:
-        """Strong where columns outnumber rows, and elsewhere too weak to blur a sharp rule."""
-        return min(12 * self.sources / rows, 3.5)
+    def expect(self, rows: int) -> None:
+        if self.chooses_dropout:
+            self.dropout = DROPOUT if rows < FEW_ROWS * self.sources else 0.0
+
+    def l1(self, rows: int) -> float | Sequence[float]:
+        """Noisy columns need a penalty that would blur near-exact rules, so few rows try both."""
+        strong = min(12 * self.sources / rows, 3.5)
+        return [strong, strong / 6] if strong > HARMLESS_L1 else strong
 
     def batch_size(self, rows: int) -> int:
         return 128 if rows < 10_000 else 256
