@@ -1,7 +1,6 @@
 """TableDensity's synthetic rows, imputations and anomaly scores, beside the usual tools."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,12 +26,34 @@ def read_adult(data: Data) -> pd.DataFrame:
     )
 
 
+def orders(count: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Made-up rows whose columns are tied by sums and rates, as a firm's records are."""
+    kind = rng.integers(3, size=count)
+    goods = rng.gamma(4, 20 + 15 * kind)
+    weight = goods / 40 + rng.normal(3, 0.5, count)
+    postage = 2 + 1.5 * weight + rng.normal(0, 0.3, count)
+    numbers = {"goods": goods, "tax": 0.2 * goods, "weight": weight, "postage": postage}
+    return (
+        pd.DataFrame(numbers)
+        .round(2)
+        .assign(
+            total=lambda df: (df.goods + df.tax + df.postage).round(2),
+            items=1 + rng.poisson(goods / 30),
+            kind=np.array(["books", "toys", "tools"])[kind],
+        )
+    )
+
+
 def read(data: Data, name: str) -> pd.DataFrame:
     """A table without holes, shuffled. In adult, "?" is a label."""
     if name == "adult":
         df = read_adult(data).fillna("?").rename(columns=str)
     elif name == "wine":
         df = pd.read_csv(data.file("tables/winequality-white.csv"), sep=";")
+    elif name == "parkinsons":
+        df = pd.read_csv(data.file("tables/parkinsons_updrs.data"))
+    elif name == "orders":
+        df = orders(10_000, np.random.default_rng(0))
     elif name == "mushrooms":
         df = pd.read_csv(data.file("tables/agaricus-lepiota.data"), header=None).rename(columns=str)
     else:
@@ -104,11 +125,6 @@ def errors(filled: pd.DataFrame, holed: pd.DataFrame, truth: pd.DataFrame) -> tu
     return squares.mean() ** 0.5, pd.Series(right[hidden[:, labelled]]).mean()
 
 
-def processor_time(work: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-    start = time.process_time()
-    return work(*args), time.process_time() - start
-
-
 def impute(df: pd.DataFrame) -> pd.DataFrame:
     return ar.TableDensity(random_state=0).fit(df).impute(df)
 
@@ -118,8 +134,8 @@ def imputation(data: Data, count: int, names: Sequence[str]) -> None:
     for name in names:
         truth = read(data, name)[:count]
         holed = with_holes(truth, np.random.default_rng(0))
-        ours, our_time = processor_time(impute, holed)
-        peer, peer_time = processor_time(miss_forest, holed)
+        ours = impute(holed)
+        peer = miss_forest(holed)
         rmse, accuracy = zip(errors(ours, holed, truth), errors(peer, holed, truth), strict=True)
         rows.append(
             {
@@ -127,18 +143,17 @@ def imputation(data: Data, count: int, names: Sequence[str]) -> None:
                 "Rows": f"{len(truth):,}",
                 "RMSE: ours, missForest": listed(rmse),
                 "Label accuracy: ours, missForest": listed(accuracy),
-                "Processor time, ours over missForest": f"{our_time / peer_time:.1f}",
             }
         )
     show("Filling 20% holes", rows)
 
 
 def impute_small(data: Data) -> None:
-    imputation(data, 1000, (*LARGE, "wine", "penguins", "mushrooms"))
+    imputation(data, 1000, (*LARGE, "wine", "penguins", "mushrooms", "parkinsons", "orders"))
 
 
 def impute_large(data: Data) -> None:
-    imputation(data, 10_000, ("adult", "magic"))
+    imputation(data, 10_000, ("magic", "adult"))
 
 
 def coverage(data: Data) -> None:
@@ -182,11 +197,20 @@ def anomalies(data: Data, names: Sequence[str] = ANOMALIES) -> None:
 
 
 def times(data: Data) -> None:
-    train, _ = split(read(data, "adult"))
+    """The widest large table, and a small one beside missForest, whose trees take one core."""
+    train, _ = split(read(data, "default"))
     table, fitting = timed(ar.TableDensity(random_state=0).fit, train)
     _, sampling = timed(table.sample, 100_000)
     row = {"Fitting 20,000 rows": f"{fitting:.0f} s", "Sampling 100,000": f"{sampling:.1f} s"}
-    show("Times on adult", [row])
+    show("Times on default", [row])
+    rows = []
+    for name in ("magic", "orders"):
+        holed = with_holes(read(data, name)[:1000], np.random.default_rng(0))
+        seconds = [timed(method, holed)[1] for method in (impute, miss_forest)]
+        rows.append(
+            {"Data": name, "Ours": f"{seconds[0]:.1f} s", "missForest": f"{seconds[1]:.1f} s"}
+        )
+    show("Fitting and filling 1,000 rows", rows)
 
 
 def listed(figures: Any) -> str:

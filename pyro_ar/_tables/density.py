@@ -128,7 +128,10 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return self
 
     def score_samples(self, df: Any) -> np.ndarray:
-        """The log-density (N,) of each row's known cells, plus a penalty for each novel one."""
+        """The log-density (N,) of each row's known cells, plus a penalty for each novel one.
+
+        With ``edges``, holes are summed out. Without, the network mostly estimates that sum.
+        """
         df = self._frame(df)
         x, penalty = self._layout.read(df)
         return self._answers().scores(x) + penalty.sum(-1)
@@ -164,7 +167,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         """
         frame = self._frame(df)
         x = self._layout.read(frame).x
-        holed = frame[self._layout.modelled].isna().to_numpy().any(-1)
+        holed = np.any([frame[name].isna() for name in self._layout.modelled], 0)
         x[holed] = self._answers().filled(x[holed])
         result = frame.reset_index(drop=True).copy()
         for k, column in enumerate(self._layout.columns):

@@ -38,10 +38,11 @@ class Size(NamedTuple):
     components: int
     dropout: float
     own_order: float
+    pace: float  # of the usual learning rate; the sharp peaks that many rows allow need care
 
 
-SMALL = Size(components=2, dropout=0.3, own_order=0.2)
-LARGE = Size(components=4, dropout=0.1, own_order=0.5)
+SMALL = Size(components=2, dropout=0.3, own_order=0.2, pace=1.0)
+LARGE = Size(components=4, dropout=0.1, own_order=0.5, pace=0.5)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Training:
                 own_order=size.own_order,
             ).double()
 
-        first = self.options
+        objective = internals(module).objective()
+        first = dataclasses.replace(self.options, lr=size.pace * objective.lr)
         if (
             first.epochs is not None
             and len(self.x) * checks.whole("epochs", first.epochs, 1) < BRIEF
@@ -82,7 +84,7 @@ class Training:
             with skipping_holes(module):
                 result = train(module, self.x, first, self.noise, weights=self.weights)
             if informative_holes:
-                options = _correcting(first, internals(module).objective(), len(self.x), result.l1)
+                options = _correcting(first, objective, len(self.x), result.l1)
                 train(module, self.x, options, self.noise, weights=self.weights, validation=None)
 
         self._run(run, module)

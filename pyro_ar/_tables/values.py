@@ -66,7 +66,8 @@ def limits(dtype: Any) -> tuple[float, float] | None:
     """The range of an integer dtype, as floats that fit in it."""
     if not pd.api.types.is_integer_dtype(dtype):
         return None
-    info = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
+    dense = dtype.subtype if isinstance(dtype, pd.SparseDtype) else dtype
+    info = np.iinfo(getattr(dense, "numpy_dtype", dense))
     return info.min, info.max if info.bits < 64 else math.nextafter(info.max, 0)
 
 

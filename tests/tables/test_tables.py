@@ -183,6 +183,7 @@ def test_scikit_learn_conventions():
 
 def test_binned_labels_and_narrow_integers(tmp_path):
     df = pd.DataFrame({"bin": pd.cut(np.arange(60), 3), "level": np.uint8([0, 255, 250] * 20)})
+    df["sparse"] = pd.arrays.SparseArray(np.arange(60) % 5)
     ar.save(quick().fit(df), tmp_path / "table")
     assert_series_equal(ar.load(tmp_path / "table").sample(300).dtypes, df.dtypes)
 
