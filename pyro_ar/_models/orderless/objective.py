@@ -26,7 +26,7 @@ FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
 DROPOUT = 0.1
 HARMLESS_L1 = 0.15  # a penalty that leaves even near-exact rules sharp
 WILD = 30  # nats, for one cell in standard units
-BFLOAT16_WIDTH = 512  # hidden units, from which a step is mostly matrix products
+BFLOAT16_WIDTH = 256  # hidden units, from which a step is mostly matrix products
 
 
 class OrderlessObjective(Objective):
