@@ -34,10 +34,10 @@ def kept(path: Path, fitted: Callable[..., Any], *args: Any, **options: Any) -> 
 
 
 def fit(module: Any, train: Tensor, valid: Tensor, **options: Any) -> Any:
-    result = ar.fit(module, train, validation=valid, progress=False, **options)
+    result, seconds = timed(ar.fit, module, train, validation=valid, progress=False, **options)
     best = min(result.validation_nll)
-    epochs = len(result.validation_nll)
-    print(f"{best:.2f} on validation, with l1={result.l1:.2g}, in {epochs} epochs", flush=True)
+    effort = f"{len(result.validation_nll)} epochs and {seconds:.0f} s"
+    print(f"{best:.2f} on validation, with l1={result.l1:.2g}, in {effort}", flush=True)
     return module
 
 
@@ -125,10 +125,10 @@ def deep_mnist() -> Any:
 
 def fit_mnist(train: Tensor, valid: Tensor, epochs: int) -> Any:
     """A plain fit until the network begins to memorise digits, and then a regularised one."""
-    options = {"epochs": epochs, "patience": epochs, "batch_size": MNIST_BATCH, "lr": 0.001}
-    module = fit(deep_mnist(), train, valid, **options)
+    options = {"patience": 2 * epochs, "batch_size": MNIST_BATCH, "lr": 0.001}
+    module = fit(deep_mnist(), train, valid, epochs=epochs, **options)
     module.dropout = 0.1
-    return fit(module, train, valid, l1=0, weight_decay=50, **options)
+    return fit(module, train, valid, epochs=2 * epochs, l1=0, weight_decay=50, **options)
 
 
 def mnist_models(args: argparse.Namespace) -> tuple[Any, Any, Tensor]:
@@ -227,7 +227,7 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", help="only these data sets, of small or of real")
     parser.add_argument("--rows", type=int, default=2000, help="the most test rows to score")
     parser.add_argument("--folds", type=int, default=10, help="of the real sets' ten")
-    parser.add_argument("--epochs", type=int, default=100, help="of each of MNIST's two fits")
+    parser.add_argument("--epochs", type=int, default=100, help="of MNIST's first fit")
     parser.add_argument("--orders", type=int, default=32, help="in MNIST's ensemble")
     parser.add_argument("--images", type=int, default=200, help="to complete")
     args = parser.parse_args()

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import pyro
@@ -63,8 +63,9 @@ def nade(variable: Any, D: int, H: int, ones: float = 0.13, activation: str = "s
     return module
 
 
+@cache
 def arithmetic_peak() -> float:
-    """Float32 multiply-adds a second on all threads, from a loop held in registers."""
+    """The most float32 multiply-adds a second on all threads, from a loop held in registers."""
     steps = 10**6
 
     @Kernel
@@ -78,7 +79,7 @@ def arithmetic_peak() -> float:
 
     threads = torch.get_num_threads()
     numbers = torch.full((threads + 1, 64), 0.5)
-    seconds = race(peak=lambda: spin(threads, numbers))["peak"]
+    seconds = min(timed(spin, threads, numbers)[1] for _ in range(200))
     return threads * steps * 12 * (REGISTER_BYTES // 4) / seconds
 
 
@@ -326,10 +327,10 @@ module().sample((128,))
 """
     times: dict[str, list[float]] = {"cold": [], "warm": [], "imports": []}
     for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
+        with tempfile.TemporaryDirectory() as folder:
             for name, program in (("cold", code), ("warm", code), ("imports", "import pyro_ar")):
                 command = [sys.executable, "-c", program]
-                environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+                environment = os.environ | {"NUMBA_CACHE_DIR": folder}
                 times[name].append(timed(subprocess.check_call, command, env=environment)[1])
     medians = {name: statistics.median(own) for name, own in times.items()}
     figures = {name: f"{seconds:.1f}" for name, seconds in medians.items()}

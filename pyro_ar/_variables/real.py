@@ -125,10 +125,6 @@ class Real(Mixture):
         return f"{type(self).__name__}({arguments})"
 
 
-def step_sizes(variable: Variable, outputs: Tensor) -> Tensor:
-    return variable.step_sizes(outputs)
-
-
 class RealMixture(MixtureConditional):
     """A Gaussian or Laplace mixture, truncated to the variable's bounds."""
 
