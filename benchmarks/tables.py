@@ -137,11 +137,13 @@ def imputation(data: Data, count: int, names: Sequence[str]) -> None:
         ours = impute(holed)
         peer = miss_forest(holed)
         rmse, accuracy = zip(errors(ours, holed, truth), errors(peer, holed, truth), strict=True)
+        rounded = peer.round(dict.fromkeys(truth.select_dtypes("integer"), 0))
         rows.append(
             {
                 "Data": name,
                 "Rows": f"{len(truth):,}",
                 "RMSE: ours, missForest": listed(rmse),
+                "missForest, rounded": listed(errors(rounded, holed, truth)[:1]),
                 "Label accuracy: ours, missForest": listed(accuracy),
             }
         )
