@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 ROUNDING = 2.0**-22  # the relative error of a number that has been through float32
+DUST = 1e-6  # of the last digit: the most that arithmetic leaves, as in 0.1 + 0.2 - 0.3
 SLACK = 0.02  # of a step, beyond which no error passes for rounding
 
 
@@ -66,7 +67,7 @@ class Grid(NamedTuple):
 
     def strays(self, x: Tensor, nearest: Tensor) -> Tensor:
         """Whether a number within the range is something other than a value with extra digits."""
-        fraction = (x != x.round()) & (self.step > 0) & (self.power == 1)
+        fraction = ((x - x.round()).abs() > DUST) & (self.step > 0) & (self.power == 1)
         return ((x - nearest).abs() > self.tolerance).where(self.listed > 0, fraction)
 
     def within(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .quantity import Quantity
 
 FLAGGED = 16  # the most spikes that are inputs of their own
-HAIR = 1e-10  # of the spread: the length of the bin whose mass gives a density
+HAIR = 1e-10  # on either scale: the length of the bin whose mass gives a density
 DECAY = 4  # the power of the distance by which a score falls beyond the range
 
 
@@ -97,18 +97,20 @@ class Shape(NamedTuple):
         if last is not first:
             end = self.grid.bins(last)[1]
         step = self.grid.step
-        length = (end - start).maximum(step.where(step > 0, HAIR * self.spread))
         (lower, upper), (slope, _) = self.rank(torch.stack([start, end]))
+        hair = HAIR * self.spread.minimum(1 / slope)  # where values crowd, ranks rise steeply
+        length = (end - start).maximum(step.where(step > 0, hair))
         cancels = upper - lower < torch.finfo(lower.dtype).eps ** (1 / 3)
         return Span(start, length, lower, (slope * length).where(cancels, upper - lower))
 
     def locate(self, x: Tensor) -> Cell:
         """All that the score of some numbers needs, apart from a network's outputs."""
         value = self.grid.nearest(x)
-        width = self.width.where(self.rounded, HAIR * self.spread)
+        own = self.span(value, value)
+        width = self.width.where(self.rounded, own.length)
         on_spike = value.unsqueeze(-1) == self.spikes
         point_width = self.widths.where(on_spike, 0).sum(-1).where(on_spike.any(-1), self.width)
-        return Cell(value, self.span(value, value), self.penalty(x, value), width, point_width)
+        return Cell(value, own, self.penalty(x, value), width, point_width)
 
     def points(self, copied: Tensor) -> Tensor:
         """The values (S + P, ...) with a point mass, or NaN, given the partners' (P, ...)."""

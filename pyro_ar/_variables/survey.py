@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .grid import edges_between
+from .grid import DUST, edges_between
 from .quantity import Quantity
 from .variable import Variable
 
 MAX_DIGITS = 9
+CANCELLED = 2.0**-36  # of a typical value: the error that a difference of larger numbers may have
 FEW = 16  # values, up to which a column is taken to have no others
 MAX_LISTED = 256  # and so it is up to here, if they leave most of their steps empty
 SEEN_ONCE = 0.03  # the share of cells with a value of their own, above which more values may come
@@ -130,8 +131,10 @@ def _rounding(values: np.ndarray) -> Rounding:
         exact = digits == 0 and largest < 2**52 and (scaled == whole).all()
         if not exact and largest * noise > 0.01:  # any number would pass for a rounded one
             break
-        if (np.abs(scaled - whole) <= noise * np.abs(scaled)).all():
-            stride = int(np.gcd.reduce(np.diff(whole.astype(np.int64)))) if len(values) > 3 else 1
+        dust = min(CANCELLED * np.median(np.abs(scaled)), DUST)
+        if (np.abs(scaled - whole) <= noise * np.abs(scaled) + dust).all():
+            steps = np.diff(np.unique(whole).astype(np.int64))
+            stride = int(np.gcd.reduce(steps)) if len(steps) > 2 else 1
             return Rounding(max(stride, 1) / 10**digits, digits)
     return Rounding()
 

@@ -79,6 +79,8 @@ def listing(name):
         (COLUMNS["smooth"] * 1e-12, {"step": 0}),
         (COLUMNS["spiked"], {"step": 0, "spikes": (0,)}),
         (np.array([0.1 + 0.2, 0.3, 0.7] * 9), {"listed": (0.3, 0.7)}),
+        (COLUMNS["money"] + 977.1 + 0.2 - 977.3, {"step": 0.01, "low": 0, "spikes": (0,)}),
+        (np.append(COLUMNS["smooth"] * 1e-9, 1000), {"step": 0}),
     ],
 )
 def test_what_a_survey_finds(cells, expected):
@@ -114,6 +116,28 @@ def test_draws_follow_the_masses_within_a_range(name, levels):
     observed = torch.searchsorted(drawn.sort().values, points, right=True) / len(drawn)
     distance = (observed - masses.cumsum(0) / masses.sum()).abs().max()
     assert distance < scipy.stats.kstwo.isf(0.001, len(drawn))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["dust beside a spike", "p-values"])
+def test_crowded_values_have_a_density_that_adds_up_to_one(kind, seed):
+    rng = np.random.default_rng(seed)
+    cells = np.concatenate([rng.random(400), np.zeros(200), np.full(4, 7e-16)])
+    if kind == "p-values":
+        cells = np.append(rng.random(400), 10 ** rng.uniform(-40, 0, 200))
+    variable = survey(cells)
+    outputs = number(3 * rng.normal(size=variable.outputs))
+    outputs[-2 * variable.components :] = 0  # wide enough for the midpoint rule
+    d = variable.conditional(outputs, Units(number(0.3), number(0.3)))
+    edges = number(np.union1d(np.geomspace(1e-45, 1, 50_000), variable.knots))
+    edges = edges[(variable.low <= edges) & (edges <= variable.high)]
+    smooth = d.log_prob((edges[1:] + edges[:-1]) / 2).exp() @ edges.diff()
+    assert float(smooth + masses_of(d, number(variable.spikes)).sum()) == pytest.approx(1, abs=1e-3)
+
+
+def test_arithmetic_dust_on_a_whole_number_costs_nothing():
+    d = conditional("ages")
+    assert d.log_prob(number(40 + 1e-13)) == d.log_prob(number(40)) > d.log_prob(number(40.1))
 
 
 @given(st.sampled_from(["uneven", "ages", "money"]), st.floats(-9, 70), st.floats(-9, 70))
