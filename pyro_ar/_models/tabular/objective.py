@@ -34,8 +34,14 @@ class TableObjective(OrderlessObjective):
     max_epochs = 1000
 
     def __init__(self, usual: OrderlessObjective, fills_holes: bool) -> None:
-        vars(self).update(vars(usual))
-        self.lr *= min(max(WIDE / len(self.module.get_parameter("hidden_bias")), 1), 4)
+        hidden = len(usual.module.get_parameter("hidden_bias"))
+        super().__init__(
+            usual.module,
+            lr=usual.lr * min(max(WIDE / hidden, 1), 4),
+            sources=usual.sources,
+            dropout=usual.dropout,
+            own_order=usual.own_order,
+        )
         self.patience_steps = min(max(12 * self.sources, 60), 150)
         self.max_steps = min(max(WORK // (self.sources + 10), 3000), 5000)
         self.fills_holes = fills_holes
