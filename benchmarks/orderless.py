@@ -126,7 +126,7 @@ def deep_mnist() -> Any:
 def fit_mnist(train: Tensor, valid: Tensor, epochs: int) -> Any:
     """A plain fit until the network begins to memorise digits, and then a regularised one."""
     options = {"patience": 2 * epochs, "batch_size": MNIST_BATCH, "lr": 0.001}
-    module = fit(deep_mnist(), train, valid, epochs=epochs, **options)
+    module = fit(deep_mnist(), train, valid, epochs=epochs, l1=0.03, **options)
     module.dropout = 0.1
     return fit(module, train, valid, epochs=2 * epochs, l1=0, weight_decay=50, **options)
 
