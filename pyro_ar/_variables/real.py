@@ -16,7 +16,7 @@ from .families import GAUSSIAN, LAPLACE, Interval
 from .mixture import Components, Mixture, MixtureConditional, interval_of
 from .noise import Uniforms
 from .units import Units
-from .variable import MIXTURE, TRUNCATED_GAUSSIAN, TRUNCATED_LAPLACE, Rule, Variable
+from .variable import MIXTURE, TRUNCATED_GAUSSIAN, TRUNCATED_LAPLACE, Rule
 
 SCALE_FLOOR = 1e-3  # of a component, in units of its column's scale
 FULL_STEP_SPREAD = 0.1  # the narrowest component whose location learns at the full rate
