@@ -381,3 +381,8 @@ def test_the_gaussians_columns_travel_in_the_file(tmp_path):
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call(build(LINKED)())
+
+
+def test_building_one_directly_points_to_the_module():
+    with pytest.raises(TypeError, match=r"call OrderlessNADEModule"):
+        ar.OrderlessNADE(torch.zeros(3, 3))

@@ -39,6 +39,9 @@ class OrderlessNADE(Autoregressive):
 
     _chains: tuple[OrderlessChain]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("an OrderlessNADE comes from its module: call OrderlessNADEModule(...)()")
+
     @property
     def variables(self) -> tuple[Variable, ...]:
         """The type of each column."""
