@@ -20,10 +20,11 @@ docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
 # Install a built wheel, and then the last commit by its git URL, and run the README from each.
+# pip 23 refuses a git URL that names no host.
 wheel: $(READY)
 	rm -rf build dist
 	$(BIN)/python -m build
-	bash .ci/check-install "file://$$(realpath dist/*.whl)" "git+file://$(CURDIR)"
+	bash .ci/check-install "file://$$(realpath dist/*.whl)" "git+file://localhost$(CURDIR)"
 
 # Run the tests on the oldest versions allowed. Numba versions would overwrite each other's cache.
 floors: $(FLOORS)/ready
