@@ -147,13 +147,13 @@ class Network(Chain):
 
     def features(self, state: State, dropout: Dropout | None = None) -> Tensor:
         """The last hidden layer (..., H)."""
-        hidden = state.total
+        hidden = self._lowered(state.total)
         if state.forecast is not None:
             hints = torch.cat([state.forecast.mean, state.forecast.residual], -1)
             hidden = hidden + self._product(_softened(hints), self.gaussian_weight)
         layers = (
             self.gate_weight.unbind(-3),
-            self.gate_bias.unbind(-2),
+            self._lowered(self.gate_bias).unbind(-2),
             self.merge_weight.unbind(-3),
         )
         for gate_weight, gate_bias, merge_weight in zip(*layers, strict=True):
@@ -266,6 +266,10 @@ class Network(Chain):
         if self.precision is None:
             return linear(x, weight)
         return linear(x.to(self.precision), weight.to(self.precision))
+
+    def _lowered(self, x: Tensor) -> Tensor:
+        """``x`` in float32 if products are rounded, as sums in float64 then gain nothing."""
+        return x if self.precision is None else x.float()
 
 
 def input_starts(schema: Schema) -> np.ndarray:

@@ -79,7 +79,6 @@ class TableChain(OrderlessChain):
         chain = copy.copy(self)
         chain.precision = training_precision(self)
         chain.hidden_bias = self.hidden_bias.float()
-        chain.gate_bias = self.gate_bias.float()
         chain.output_bias = self.output_bias.float()
         state = chain.read(x, shown)
         features = chain.features(state, dropout)
