@@ -125,7 +125,7 @@ class Network(Chain):
 
     def read(self, x: Tensor, shown: Tensor) -> State:
         """Show the network some cells (..., D) of rows (..., D). The others may be NaN."""
-        total = self.hidden_bias + self._embed(x, shown, self.columns())
+        total = self._lowered(self.hidden_bias) + self._embed(x, shown, self.columns())
         return State(total, self.forecast(x, shown))
 
     def read_also(self, state: State, x: Tensor, shown: Tensor, new: Tensor, column: int) -> State:
@@ -147,7 +147,7 @@ class Network(Chain):
 
     def features(self, state: State, dropout: Dropout | None = None) -> Tensor:
         """The last hidden layer (..., H)."""
-        hidden = self._lowered(state.total)
+        hidden = state.total
         if state.forecast is not None:
             hints = torch.cat([state.forecast.mean, state.forecast.residual], -1)
             hidden = hidden + self._product(_softened(hints), self.gaussian_weight)

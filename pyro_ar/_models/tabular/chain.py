@@ -78,7 +78,6 @@ class TableChain(OrderlessChain):
         """``predict(x, shown).log_prob(x)`` for rows (N, D), in the precision of training."""
         chain = copy.copy(self)
         chain.precision = training_precision(self)
-        chain.hidden_bias = self.hidden_bias.float()
         chain.output_bias = self.output_bias.float()
         state = chain.read(x, shown)
         features = chain.features(state, dropout)
