@@ -91,9 +91,8 @@ def by_guide(kind: Callable[[Model], Any], model: Model) -> Data:
 def by_nuts(model: Model) -> Data:
     """Pyro draws from a prior to find its shape, so an improper one needs a start."""
     start = pyro.infer.autoguide.init_to_value(values=ar.AutoNADE(model).median())
-    mcmc = pyro.infer.MCMC(
-        pyro.infer.NUTS(model, init_strategy=start), 1000, 500, disable_progbar=True
-    )
+    kernel = pyro.infer.NUTS(model, init_strategy=start, full_mass=True)
+    mcmc = pyro.infer.MCMC(kernel, 1000, 500, disable_progbar=True)
     mcmc.run()
     return mcmc.get_samples()
 
@@ -116,7 +115,7 @@ def compare(model: Callable[[Data], None], folder: Path, method: str) -> dict[st
     data = {key: torch.tensor(value).float() for key, value in file["data"].items()}
     mean, sd = (torch.tensor(list(file[key].values())) for key in ("mean", "sd"))
     errors, ratios, seconds, warned = [], [], [], 0
-    for seed in SEEDS:
+    for seed in SEEDS[:1] if method == "NUTS" else SEEDS:  # a chain takes minutes
         seeded(seed)
         start = time.process_time()
         with warnings.catch_warnings(record=True, action="always") as caught:

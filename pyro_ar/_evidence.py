@@ -115,7 +115,7 @@ class Cells:
 
     known: Tensor  # (..., D), NaN where unknown
     regions: dict[int, Region] = field(default_factory=dict)  # (...), of the columns that have any
-    power: Tensor | None = None  # (..., D), the weight of each known cell's log-probability
+    weights: Tensor | None = None  # (..., D), the weight of each known cell's log-probability
 
     def __len__(self) -> int:
         return len(self.known)
@@ -144,13 +144,17 @@ class Cells:
         """Broadcast to a batch shape, as N rows."""
         width = self.known.shape[-1]
         regions = {c: region.flatten(shape) for c, region in self.regions.items()}
-        power = None if self.power is None else self.power.expand(*shape, -1).reshape(-1, width)
-        return Cells(self.known.expand(*shape, -1).reshape(-1, width), regions, power)
+        weights = (
+            None if self.weights is None else self.weights.expand(*shape, -1).reshape(-1, width)
+        )
+        return Cells(self.known.expand(*shape, -1).reshape(-1, width), regions, weights)
 
     def select(self, rows: Tensor) -> "Cells":
         """Some of N rows."""
         regions = {column: region.select(rows) for column, region in self.regions.items()}
-        return Cells(self.known[rows], regions, None if self.power is None else self.power[rows])
+        return Cells(
+            self.known[rows], regions, None if self.weights is None else self.weights[rows]
+        )
 
     def within(self, regions: Mapping[int, Region]) -> Self:
         """These cells, restricted further."""

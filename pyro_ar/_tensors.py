@@ -58,6 +58,15 @@ def normalize(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     return (total.log() + top).squeeze(dims), terms.detach() / total.detach()
 
 
+def log_sum_by_group(x: Tensor, groups: Tensor, count: int) -> Tensor:
+    """``logsumexp`` (..., count) of the finite entries (..., S) in each group; 0 if it has none."""
+    groups = groups.expand_as(x)
+    zeros = x.new_zeros(*x.shape[:-1], count)
+    top = zeros.scatter_reduce(-1, groups, x.detach(), "amax", include_self=False)
+    total = zeros.scatter_add(-1, groups, (x - top.gather(-1, groups)).exp())
+    return top + (total + (total == 0)).log()
+
+
 def log_mean(log_probs: Tensor) -> Tensor:
     """The log of the mean over the first dimension."""
     return log_sum(log_probs, [0]) - math.log(len(log_probs))

@@ -13,7 +13,6 @@ from pyro_ar._models import joint
 from pyro_ar._models.nade_chain import NADEChain
 from pyro_ar._models.parameters import drawing_from
 from pyro_ar._training.fit import train
-from pyro_ar._training.settings import Options
 from pyro_ar._variables import Noise
 
 from .samples import build, gradients, hide
@@ -72,7 +71,7 @@ def test_a_private_generator_repeats_under_threads_and_leaves_the_global_stream_
         wait()
         with drawing_from(noise):
             module = ar.RNADEModule(2, hidden=3, components=2)
-        train(module, x, Options(epochs=2, progress=False), noise)
+        train(module, x, noise, epochs=2)
         return module.state_dict()
 
     state = torch.get_rng_state()

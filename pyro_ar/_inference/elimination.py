@@ -170,8 +170,8 @@ class Elimination(Solution):
             factor = factor.where(query.restricted[:, column], 0)
         else:
             factor = conditional.log_prob(value(column))
-        if cells.power is not None:
-            factor = cells.power[:, column] * factor.where(cells.power[:, column] > 0, 0)
+        if cells.weights is not None:
+            factor = cells.weights[:, column] * factor.where(cells.weights[:, column] > 0, 0)
         if column in scope and query.known[:, column].any():
             seen = cells.known[:, column]
             factor = factor.where(seen.isnan() | (seen == value(column)), -math.inf)

@@ -94,7 +94,7 @@ def log_marginal(
 ) -> LogMarginal:
     """The log-probability of checked evidence."""
     shape = joint.shape_with(cells.known)
-    if not shape.numel() or (cells.complete and cells.power is None):
+    if not shape.numel() or (cells.complete and cells.weights is None):
         unchecked = Joint(joint.chains, joint.batch_shape, validate=False)
         return LogMarginal(unchecked.log_prob(cells.known), estimated=False)
     joint.refuse_nan()

@@ -37,7 +37,7 @@ class Query:
     @classmethod
     def of(cls, chain: Chain, cells: Cells, batch_shape: torch.Size) -> "Query":
         """Flatten evidence that broadcasts to ``batch_shape``."""
-        cells = Cells(chain.settle(cells.known), cells.regions, cells.power).flatten(batch_shape)
+        cells = Cells(chain.settle(cells.known), cells.regions, cells.weights).flatten(batch_shape)
         known = ~cells.known.isnan()
         restricted = cells.restricted()
         return cls(
@@ -130,9 +130,9 @@ class Query:
             return cells if columns is None else take(cells, columns)
 
         terms = conditionals.log_prob(own(x)).where(own(solved), 0)
-        if self.cells.power is not None:
-            power = own(self.cells.power)
-            terms = power * terms.where(power > 0, 0)
+        if self.cells.weights is not None:
+            weights = own(self.cells.weights)
+            terms = weights * terms.where(weights > 0, 0)
         if not self.restricted_columns:
             return terms
 

@@ -70,8 +70,13 @@ class Objective:
         """For each parameter whose entries each serve one column alone, those columns."""
         return {}
 
-    def held_out_by_column(self, joint: Joint, cells: Cells, noise: Noise) -> tuple[Tensor, Tensor]:
-        """Where all are such: the held-out losses (N, M, D), and a version robust to outliers."""
+    def held_out_by_column(
+        self, joint: Joint, cells: Cells, shares: Tensor | None, noise: Noise
+    ) -> tuple[Tensor, Tensor]:
+        """Where all are such: the held-out losses (N, M, D), and a version robust to outliers.
+
+        A member need not score a row of which its share (N, M) is 0.
+        """
         raise NotImplementedError
 
     def completion(self, joint: Joint, cells: Cells, noise: Noise) -> Tensor:

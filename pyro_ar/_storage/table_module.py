@@ -37,7 +37,8 @@ class GroupedChain(SharedChain):
         z = joined([z, indicator_values(x, self.groups).where(take(shown, columns), 0)])
         shown = joined([numbers_shown, take(shown, columns)])
         found = FullGaussian(self.grouped_loc, self.grouped_tril).given_others(z, shown)
-        return Normals(*(part[..., : len(self.linked)] for part in of_hidden_cells(found, shown)))
+        parts = of_hidden_cells(found, shown)[:3]
+        return Normals(*(part[..., : len(self.linked)] for part in parts))
 
     def moves_gaussian(self, column: int) -> bool:
         return column in self.linked or column in self.groups[0]

@@ -19,7 +19,6 @@ from .._models.inputs import checked_rows
 from .._models.module import AutoregressiveModule, internals
 from .._networks.module import BayesianNetworkModule
 from .._progress import shows_progress
-from .._training.settings import Options
 from .._variables import Noise, Variable
 from . import frames, plain_data
 from .answers import Answers
@@ -132,7 +131,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         weights = None if weights is None else weights[used]
         noise = Noise(self._seed(None))
         holes = Missingness.fit(x, layout.variables, weights, noise.next_seed())
-        options = Options(epochs=self.epochs, l1=self.l1, progress=progress)
+        options = {"epochs": self.epochs, "l1": self.l1, "progress": progress}
         keep = functools.partial(self._adopt, layout, holes)
         training = Training(layout, x, weights, options, self.hidden, noise, keep)
         if self.edges is None:

@@ -96,6 +96,8 @@ def _in_event(column: TableColumn, value: np.ndarray) -> np.ndarray:
 
 def intervened(d: Density, layout: Layout, do: Given, question: Question) -> Density:
     """The distribution under an intervention that must not contradict a question."""
+    if do is None:
+        return d
     forced = read_row(layout, "do", do).known[0]
     if forced.isnan().all():
         return d

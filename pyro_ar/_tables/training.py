@@ -13,7 +13,6 @@ from .._models.parameters import drawing_from
 from .._networks.module import BayesianNetworkModule
 from .._search.learn import search_edges
 from .._training.fit import train
-from .._training.settings import Options
 from .._variables import Noise
 from .._variables.quantised import with_copy_sources
 from .frames import keyed_by_column
@@ -44,7 +43,7 @@ class Training:
     layout: Layout
     x: np.ndarray  # (N, D), with NaN in the missing cells
     weights: np.ndarray | None  # (N,)
-    options: Options
+    options: Mapping[str, Any]  # of ``fit``
     hidden: int | None
     noise: Noise
     keep: Callable[[AutoregressiveModule], Any]
@@ -89,7 +88,7 @@ class Training:
 
     def _train(self, module: AutoregressiveModule, **options: Any) -> None:
         try:
-            train(module, self.x, self.options, self.noise, weights=self.weights, **options)
+            train(module, self.x, self.noise, weights=self.weights, **self.options, **options)
         except KeyboardInterrupt:
             if not internals(module).is_fresh():
                 self.keep(module)
@@ -108,5 +107,5 @@ class Training:
             raise ValueError(f"edges must be (parent, child) pairs or 'learn', found {edges!r}")
         types = {str(column.name): column.type for column in self.layout.columns}
         noise = Noise(self.noise.next_seed())
-        progress = self.options.progress
+        progress = self.options["progress"]
         return search_edges(types, self.x, noise, weights=self.weights, progress=progress)

@@ -109,7 +109,7 @@ def _refuse_contradictions(rows: Rows, batch: Batch) -> None:
                 f"{label} of {rows.name} holds {float(cell[outside][0]):.9g}, which lies outside "
                 "its own range or set; write NaN in a censored cell, and no bounds on a known one"
             )
-        if cells.power is not None and (cells.power[restricted[:, column], column] != 1).any():
+        if cells.weights is not None and (cells.weights[restricted[:, column], column] != 1).any():
             raise ValueError(
                 f"weights gives a censored cell in {label} less than the highest weight of its "
                 "row; only a known cell can weigh less"

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 
 from .checkpoint import Checkpoint
-from .losses import RobustLoss
-from .settings import Settings
 from .stepper import Stepper
 from .task import Task
 
@@ -49,22 +47,22 @@ class Run(NamedTuple):
     score: float  # of the best epoch, by which runs are compared
 
 
-def descend(task: Task, settings: Settings, robust_loss: RobustLoss | None) -> Run:
+def descend(task: Task) -> Run:
     """Adam, scored and kept through a moving average of its weights.
 
     However this ends, even by an exception, the module is left with the best weights so far.
     """
-    stepper = Stepper(task, settings, robust_loss)
+    stepper = Stepper(task)
     statistics = task.learner.statistics()
     state = [*stepper.parameters, *statistics]
-    best = Checkpoint(task, state, robust_loss)
+    best = Checkpoint(task, state)
     train_nll: list[float] = []
     validation_nll: list[float] = []
     waited = cuts = 0
-    hidden = not settings.progress or task.group.rank > 0
+    hidden = not task.progress or task.group.rank > 0
     try:
-        with tqdm(total=settings.epochs, desc="fit", unit="epoch", disable=hidden) as bar:
-            for epoch in range(settings.epochs):
+        with tqdm(total=task.epochs, desc="fit", unit="epoch", disable=hidden) as bar:
+            for epoch in range(task.epochs):
                 train_nll.append(stepper.epoch(epoch, CUT**cuts))
                 task.group.share_tensors(statistics)
                 before = best.score
@@ -77,7 +75,7 @@ def descend(task: Task, settings: Settings, robust_loss: RobustLoss | None) -> R
                 waited = 0 if best.score < before - PROGRESS else waited + 1
                 bar.set_postfix(nll=f"{(validation_nll or train_nll)[-1]:.4f}", refresh=False)
                 bar.update()
-                if waited >= settings.patience:
+                if waited >= task.patience:
                     if cuts == CUTS:
                         break
                     waited = 0
@@ -88,4 +86,4 @@ def descend(task: Task, settings: Settings, robust_loss: RobustLoss | None) -> R
         best.restore()
         task.learner.module.zero_grad()
         task.learner.set_mode(training=False)
-    return Run(FitResult(train_nll, validation_nll, best.epoch, settings.l1), best.score)
+    return Run(FitResult(train_nll, validation_nll, best.epoch, task.l1), best.score)

@@ -1,7 +1,6 @@
 """``fit``: the split of the data, and the loops over members and penalties."""
 
 import copy
-import dataclasses
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -20,10 +19,9 @@ from .learner import Learner, learner_of
 from .losses import RobustLoss, Validator
 from .process_group import ProcessGroup
 from .rows import Rows, checked_fraction
-from .sequences import sequence_task
-from .settings import Options, Settings, resolve
+from .sequences import sequence_tasks
 from .sources import source_of
-from .task import Task
+from .task import Task, tasks_of
 
 
 def fit(
@@ -90,35 +88,46 @@ def fit(
     """
     if batch_size is None and isinstance(data, DataLoader):
         batch_size = data.batch_size
-    options = Options(epochs, batch_size, lr, weight_decay, l1, patience, shows_progress(progress))
-    noise = Noise.private()
     return train(
-        module, data, options, noise, context=context, weights=weights, validation=validation
+        module,
+        data,
+        Noise.private(),
+        context=context,
+        weights=weights,
+        validation=validation,
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        weight_decay=weight_decay,
+        l1=l1,
+        patience=patience,
+        progress=shows_progress(progress),
     )
 
 
 def train(
     module: nn.Module,
     data: Any,
-    options: Options,
     noise: Noise,
     *,
     context: Any = None,
     weights: Any = None,
     validation: Any = 0.1,
     skip_holes: bool = False,
+    **options: Any,
 ) -> FitResult:
     """``fit``, with its randomness handed in. It may ``skip_holes`` that depend on nothing."""
-    if isinstance(module, SeriesModule):
-        if weights is not None:
-            raise ValueError("fit takes no weights for sequences; repeat one to count it twice")
-        return _train_on_sequences(module, data, options, noise, context, validation)
     group = ProcessGroup(module)
     learner = learner_of(module, data, context)
     learner.skips_holes = skip_holes
     if not any(p.requires_grad for p in module.parameters()):
         raise ValueError("the module has no parameter to fit: all are frozen")
     noise = Noise(int(group.first(noise.next_seed())))
+    if isinstance(module, SeriesModule):
+        if weights is not None:
+            raise ValueError("fit takes no weights for sequences; repeat one to count it twice")
+        return _search(sequence_tasks(module, data, context, validation, group, noise, options))
+
     for_workers = Noise(noise.next_seed())
     rows = Rows("data", learner, source_of("data", learner, data, context, for_workers), weights)
     held_out = isinstance(validation, numbers.Real)
@@ -132,43 +141,32 @@ def train(
     if folds > 1:  # every row trains some member, so all of them set the start
         rows, valid = rows.split(checked_fraction(validation), noise, folds)
 
-    parts = learner.parts()
-    grids = [resolve(options, part, rows.count) for part in parts]
-    if valid is None and options.l1 is None:
-        grids = [grid[:1] for grid in grids]
-    if len(grids[0]) > 1 and valid is None:
-        raise ValueError("choosing among several values of l1 needs validation rows")
     results: list[FitResult] = []
-    for part, grid in zip(parts, grids, strict=True):
-        if results and options.l1 is not None:  # the first member chooses for all
-            grid = [dataclasses.replace(grid[0], l1=results[0].l1)]
+    for tasks in [tasks_of(part, rows, valid, group, noise, **options) for part in learner.parts()]:
+        part = tasks[0].learner
+        if results and options.get("l1") is not None:  # the first member chooses for all
+            tasks = [tasks[0]._replace(l1=results[0].l1)]
         part.prepare(sample, group)
         if any(p.requires_grad for p in part.module.parameters()):
-            results.append(_fit_part(Task(part, rows, valid, group, noise), grid, sample))
-    if parts[0].module is module:
+            results.append(_fit_part(tasks, sample))
+    if part.module is module:
         return results[0]
-    train_nll = [Validator(learner).evaluate(rows, group).loss]
-    validation_nll = [] if valid is None else [Validator(learner).evaluate(valid, group).loss]
+    train_nll = Validator(learner).evaluate(rows, group).losses.tolist()
+    validation_nll = (
+        [] if valid is None else Validator(learner).evaluate(valid, group).losses.tolist()
+    )
     return FitResult(train_nll, validation_nll, 0, results[0].l1, tuple(results))
 
 
-def _fit_part(task: Task, grid: list[Settings], sample: Sample) -> FitResult:
-    learner = task.learner
+def _fit_part(tasks: list[Task], sample: Sample) -> FitResult:
+    learner = tasks[0].learner
+    rows = tasks[0].train
     if not learner.has_separate_columns():
-        return _search(task, grid, RobustLoss.of(learner, sample))
-    if task.train.complete or task.train.has_regions or learner.skips_holes:
-        return _search(task, grid)
-    return in_two_stages(_search, task, grid)
-
-
-def _train_on_sequences(
-    module: SeriesModule, data: Any, options: Options, noise: Noise, context: Any, validation: Any
-) -> FitResult:
-    task, robust_loss = sequence_task(module, data, context, validation, noise)
-    grid = resolve(options, task.learner, task.train.count)
-    if len(grid) > 1 and task.valid is None:
-        raise ValueError("choosing among several values of l1 needs validation rows")
-    return _search(task, grid, robust_loss)
+        robust_loss = RobustLoss.of(learner, sample)
+        return _search([task._replace(robust_loss=robust_loss) for task in tasks])
+    if rows.complete or rows.has_regions or learner.skips_holes:
+        return _search(tasks)
+    return in_two_stages(_search, tasks)
 
 
 def _validation_rows(learner: Learner, validation: Any, noise: Noise) -> Rows:
@@ -181,17 +179,17 @@ def _validation_rows(learner: Learner, validation: Any, noise: Noise) -> Rows:
     return Rows("validation", learner, source_of("validation", learner, data, context, noise))
 
 
-def _search(task: Task, grid: list[Settings], robust_loss: RobustLoss | None = None) -> FitResult:
-    """Descend from the same start with each of the settings, and keep the best on validation."""
-    if len(grid) == 1:
-        return descend(task, grid[0], robust_loss).result
-    module = task.learner.module
+def _search(tasks: list[Task]) -> FitResult:
+    """Descend from the same start in each task, and keep the best on validation."""
+    if len(tasks) == 1:
+        return descend(tasks[0]).result
+    module = tasks[0].learner.module
     start = best_state = copy.deepcopy(module.state_dict())
     runs = []
     try:
-        for settings in grid:
+        for task in tasks:
             module.load_state_dict(start)
-            runs.append(descend(task, settings, robust_loss))
+            runs.append(descend(task))
             best = min(runs, key=lambda run: run.score)
             if best is runs[-1]:
                 best_state = copy.deepcopy(module.state_dict())

@@ -14,23 +14,21 @@ from .._variables import Noise
 from .descent import FitResult
 from .learner import Learner
 from .rows import Batch
-from .settings import Settings
 from .task import Task
 
 
-def in_two_stages(
-    run: Callable[[Task, list[Settings]], FitResult], task: Task, grid: list[Settings]
-) -> FitResult:
-    """The second ``run`` has half the epochs, and its losses are those of completed rows."""
+def in_two_stages(search: Callable[[list[Task]], FitResult], tasks: list[Task]) -> FitResult:
+    """The second stage has half the epochs, and its losses are those of completed rows."""
+    task = tasks[0]
     learner = copy.copy(task.learner)
     learner.skips_holes = True
-    first = run(task._replace(learner=learner), grid)
+    first = search([own._replace(learner=learner) for own in tasks])
 
     completing = functools.partial(_completed, copy.deepcopy(learner))
     train = task.train.changed(functools.partial(completing, Noise(task.noise.next_seed())))
     valid = task.valid and task.valid.changed(lambda batch: completing(Noise(0), batch))
-    settings = dataclasses.replace(grid[0], l1=first.l1, epochs=-(-grid[0].epochs // 2))
-    second = run(task._replace(train=train, valid=valid), [settings])
+    epochs = -(-task.epochs // 2)
+    second = search([task._replace(train=train, valid=valid, l1=first.l1, epochs=epochs)])
     return FitResult(
         train_nll=first.train_nll + second.train_nll,
         validation_nll=first.validation_nll + second.validation_nll,

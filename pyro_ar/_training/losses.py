@@ -27,10 +27,10 @@ SPREAD_ROWS = 128  # enough to find the median and the lowest tenth of the losse
 
 
 class Score(NamedTuple):
-    """Weighted means over some rows."""
+    """Weighted means (P,) over some rows, for each column or for the whole row, on the CPU."""
 
-    loss: float
-    robust: float  # with the losses of outliers compressed
+    losses: Tensor
+    robust: Tensor  # with the losses of outliers compressed
 
 
 class RobustLoss(NamedTuple):
@@ -102,8 +102,11 @@ class TrainingLoss(nn.Module):
 class Validator:
     """Scores held-out rows. Where unknown cells make that an estimate, the noise repeats."""
 
-    def __init__(self, learner: Learner, robust_loss: RobustLoss | None = None) -> None:
+    def __init__(
+        self, learner: Learner, robust_loss: RobustLoss | None = None, by_column: bool = False
+    ) -> None:
         self.learner = learner
+        self.by_column = by_column
         self.objective = learner.objective()
         self.robust_loss = robust_loss
         self.plans: dict[int, list[Group]] = {}
@@ -116,15 +119,23 @@ class Validator:
             self.plans.clear()
         keep = rows.index is not None and rows.count * rows.learner.schema.outputs <= REMEMBERED
         noise = Noise(0)
-        loss = compressed = weight = 0.0
+        parts = len(self.learner.schema) if self.by_column else 1
+        sums = torch.zeros(2, parts, dtype=torch.float64, device="cpu")
+        weight = 0.0
         for batch in rows.in_order(group):
-            losses = self.losses(batch, noise, self.plans if keep else None)
-            sums = _sums(losses, batch, self.robust_loss, 1.0)
-            loss += float(sums[0])
-            compressed += float(sums[1])
+            sums += self._sums(batch, noise, self.plans if keep else None).cpu()
             weight += total_weight(batch)
-        loss, compressed, weight = group.total(loss, compressed, weight)
-        return Score(loss / weight, compressed / weight)
+        weight, *totals = group.total(weight, *sums.flatten().tolist())
+        return Score(*sums.new_tensor(totals).view_as(sums) / weight)
+
+    def _sums(self, batch: Batch, noise: Noise, plans: dict[int, list[Group]] | None) -> Tensor:
+        """Those (2, P) of the losses and of the robust losses."""
+        if not self.by_column:
+            losses = self.losses(batch, noise, plans)
+            return torch.stack(_sums(losses, batch, self.robust_loss, 1.0))[:, None]
+        joint = self.learner(batch.context)
+        both = self.objective.held_out_by_column(joint, batch.cells, batch.members, noise)
+        return torch.stack([_weighted_sum(batch.over_members(own), batch) for own in both])
 
     def losses(self, batch: Batch, noise: Noise, plans: dict[int, list[Group]] | None) -> Tensor:
         """The loss (n,) of each row."""
@@ -151,16 +162,18 @@ def _marginal(solvers: Sequence[Solver], noise: Noise) -> Marginal:
 def _sums(
     losses: Tensor, batch: Batch, robust_loss: RobustLoss | None, softness: float
 ) -> tuple[Tensor, Tensor]:
-    def weighted(by_row: Tensor) -> Tensor:
-        return (by_row if batch.weight is None else by_row * batch.weight).sum()
-
-    total = weighted(losses)
+    total = _weighted_sum(losses, batch)
     if robust_loss is None:
         return total, total
-    return total, weighted(robust_loss.compress(losses, batch.cells, softness))
+    return total, _weighted_sum(robust_loss.compress(losses, batch.cells, softness), batch)
+
+
+def _weighted_sum(losses: Tensor, batch: Batch) -> Tensor:
+    """Over the rows of losses (n, ...)."""
+    return losses.sum(0) if batch.weight is None else batch.weight.to(losses.dtype) @ losses
 
 
 def _jacobian(cells: Cells, log_scales: Tensor) -> Tensor:
     """What the units of the known cells add to each row's loss."""
-    counted = log_scales if cells.power is None else log_scales * cells.power
+    counted = log_scales if cells.weights is None else log_scales * cells.weights
     return counted.where(~cells.known.isnan(), 0).sum(-1)

@@ -148,9 +148,9 @@ class Rows:
             members = self.shares[index] / self.shares[index].sum(-1, keepdim=True)
             members = members.to(like.dtype).to(like.device)
         if index is not None and self.weights is not None and self.weights.dim() == 2:
-            power = self.weights[index] / self._whole_weights(index)[:, None]
-            power = power.to(like.dtype).to(like.device)
-            cells.power = power.where(~cells.known.isnan() | cells.restricted(), 1)
+            by_cell = self.weights[index] / self._whole_weights(index)[:, None]
+            by_cell = by_cell.to(like.dtype).to(like.device)
+            cells.weights = by_cell.where(~cells.known.isnan() | cells.restricted(), 1)
         return Batch(cells, self.learner.contexts(raw.context), weight, index, members)
 
     def _whole_weights(self, index: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Sequences for ``fit``: their split, and truncated backpropagation through time in windows."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from .losses import RobustLoss, Validator
 from .process_group import ProcessGroup
 from .rows import CHUNK_CELLS, Batch, Rows, checked_fraction
 from .sources import Raw, Source
-from .task import Task
+from .task import Task, tasks_of
 
 TRAINING_WINDOW = 128  # steps: about as far back as a GRU's gradient reaches
 VALIDATION_WINDOW = 1024  # without gradients, so that most sequences are scored whole
@@ -117,14 +117,16 @@ class SequenceLearner(Learner):
         return context
 
 
-def sequence_task(
-    module: SeriesModule, data: Any, context: Any, validation: Any, noise: Noise
-) -> tuple[Task, RobustLoss | None]:
+def sequence_tasks(
+    module: SeriesModule,
+    data: Any,
+    context: Any,
+    validation: Any,
+    group: ProcessGroup,
+    noise: Noise,
+    options: Mapping[str, Any],
+) -> list[Task]:
     """Check and split the sequences, and start an untouched module from the training steps."""
-    if not any(p.requires_grad for p in module.parameters()):
-        raise ValueError("the module has no parameter to fit: all are frozen")
-    group = ProcessGroup(module)
-    noise = Noise(int(group.first(noise.next_seed())))
     learner = SequenceLearner(module, internals(module).schema, next(module.parameters()))
     series = checked_series("data", data, context, module)
     spans = Spans.of(series)
@@ -141,6 +143,7 @@ def sequence_task(
         raise ValueError("every process must pass the same data to fit, which shards it itself")
     if train.source.length < group.size:
         raise ValueError(f"too few sequences to fit on {group.size} processes")
+    tasks = tasks_of(learner, train, valid, group, noise, **options)
 
     fresh = group.first(internals(module).is_fresh())
     group.share(module)
@@ -148,7 +151,8 @@ def sequence_task(
         module.context_by_step = series.context_by_step
     if fresh:
         _initialize(module, series, spans)
-    return Task(learner, train, valid, group, noise), _ceiling(train, series)
+    robust_loss = _robust_loss(train, series)
+    return [task._replace(robust_loss=robust_loss) for task in tasks]
 
 
 def _split(spans: Spans, fraction: float, noise: Noise) -> tuple[Spans, Spans]:
@@ -187,7 +191,7 @@ def _initialize(module: SeriesModule, series: Series, spans: Spans) -> None:
 
 
 @torch.no_grad()
-def _ceiling(train: WindowRows, series: Series) -> RobustLoss | None:
+def _robust_loss(train: WindowRows, series: Series) -> RobustLoss | None:
     schema = train.learner.schema
     if not schema.any_scaled:
         return None

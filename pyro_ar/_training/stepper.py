@@ -8,32 +8,34 @@ from torch import Tensor
 
 from .._scan.adam import Adam
 from .._variables import Noise
-from .losses import RobustLoss, TrainingLoss, total_weight
+from .losses import TrainingLoss, total_weight
 from .rows import Batch
-from .settings import Settings
 from .task import Task
 
-WARM_UP = 20  # steps
-AVERAGE = 100
+WARM_UP = 20  # steps, by which Adam has seen the size of the gradients
+AVERAGE = 100  # steps that the moving average spans, which removes most of their noise
 
 
 class Stepper:
-    def __init__(self, task: Task, settings: Settings, robust_loss: RobustLoss | None) -> None:
+    """Takes the steps of one task."""
+
+    def __init__(self, task: Task) -> None:
         self.task = task
-        self.settings = settings
         learner = task.learner
         self.parameters = [p for p in learner.module.parameters() if p.requires_grad]
         self.objective = learner.objective()
         # Each rank draws its own particles, and all shuffle alike.
         own_noise = Noise(task.noise.next_seed() + task.group.rank)
-        self.loss = task.group.parallel(TrainingLoss(learner, task.train, robust_loss, own_noise))
+        self.loss = task.group.parallel(
+            TrainingLoss(learner, task.train, task.robust_loss, own_noise)
+        )
         self.count = task.train.effective_count * self.objective.members
         step_sizes = self.objective.step_sizes()
         penalised = set(learner.penalised())
         self.optimizers = []
         for parameter in self.parameters:
             share = (parameter in penalised) / self.count
-            penalties = share * settings.l1, share * settings.weight_decay
+            penalties = share * task.l1, share * task.weight_decay
             sizes = step_sizes.get(parameter)
             self.optimizers.append(Adam(parameter, *penalties, sizes, self.objective.beta2))
         self.average = [optimizer.average for optimizer in self.optimizers]
@@ -45,13 +47,13 @@ class Stepper:
         task = self.task
         task.learner.set_mode(training=True)
         total = weight = seen = 0.0
-        repeats = self.settings.repeats
-        for batch in task.train.shuffled(self.settings.batch_size, repeats, task.group, task.noise):
-            done = (epoch + min(seen / (task.train.count * repeats), 1)) / self.settings.epochs
+        repeats = task.repeats
+        for batch in task.train.shuffled(task.batch_size, repeats, task.group, task.noise):
+            done = (epoch + min(seen / (task.train.count * repeats), 1)) / task.epochs
             self.steps += 1
             # Warm up, since Adam's first steps are full-sized; cool down before the epochs run out.
             share = min(self.steps / WARM_UP, rate, 2 * (1 - done))
-            loss, its_weight, rows = self.step(batch, self.settings.lr * share, epoch)
+            loss, its_weight, rows = self.step(batch, task.lr * share, epoch)
             total += loss
             weight += its_weight
             seen += rows
@@ -63,10 +65,10 @@ class Stepper:
         """Return the batch's summed loss, its weight and its rows, over all the ranks."""
         group = self.task.group
         with torch.enable_grad():
-            loss, tamed = self.loss(batch)
+            loss, robust = self.loss(batch)
             totals = group.total(loss.item(), total_weight(batch), len(batch.cells))
             require_finite(totals[0], "training", epoch)
-            (tamed * (group.size / totals[2]) - self.objective.log_prior() / self.count).backward()
+            (robust * (group.size / totals[2]) - self.objective.log_prior() / self.count).backward()
         self.objective.add_penalty_gradients(self.count)
         # Early on, average over the latest tenth of the steps, so as not to lag behind.
         averaging = max(1 / AVERAGE, 9 / (8 + self.steps))

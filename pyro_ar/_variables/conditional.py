@@ -12,6 +12,8 @@ from .._tensors import log_sum, pick, widened
 from .noise import Uniforms
 from .region import Region
 
+FEW_QUANTILES = 64  # up to which a search's time is in its calls, so that each tries many values
+
 
 class Conditional(ABC):
     """A batch (...) of scalar distributions, in the user's units. Arguments broadcast with it.
@@ -81,7 +83,8 @@ class Conditional(ABC):
         total = self.log_mass(region)
         target = total + q.clamp(min=torch.finfo(q.dtype).tiny).log()
         like = target.to(widened(self.like).dtype)
-        x = least(lambda x: self.log_mass_between(region.low, x) >= target, like)
+        bits = 4 if like.numel() <= FEW_QUANTILES else 1
+        x = least(lambda x: self.log_mass_between(region.low, x) >= target, like, bits)
         return x.minimum(region.high).to(self.like.dtype)
 
 
@@ -153,22 +156,25 @@ def pooled(weights: Tensor, means: Tensor, variances: Tensor | float) -> tuple[T
     return mean, (weights * (variances + (means - mean).square())).sum(0)
 
 
-def least(reaches: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+def least(reaches: Callable[[Tensor], Tensor], like: Tensor, bits: int = 1) -> Tensor:
     """The least finite float at which a rising condition holds, for each entry of ``like``.
 
-    Floats sort as their bits do, so bisecting those needs no bracket and lands exactly on a jump.
+    Floats sort as their bits do, so searching those needs no bracket and lands exactly on a jump.
+    A round settles so many ``bits``. With more than one, ``reaches`` gets a leading dimension.
     """
     info = torch.finfo(like.dtype)
-    bits = torch.int64 if info.bits == 64 else torch.int32
+    whole = torch.int64 if info.bits == 64 else torch.int32
+    highest = torch.full_like(like, info.max).view(whole)
 
     def number(rank: Tensor) -> Tensor:
+        rank = rank.clamp(-highest, highest)
         return rank.abs().view(like.dtype) * rank.sign()
 
-    high = torch.full_like(like, info.max).view(bits)
-    low = -high
-    for _ in range(info.bits):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        reached = reaches(number(middle))
-        high = middle.where(reached, high)
-        low = low.where(reached, middle)
-    return number(high)
+    digits = torch.arange(1, 2**bits, dtype=whole, device=like.device)
+    digits = digits.reshape(-1, *[1] * like.dim())
+    short = torch.full_like(highest, torch.iinfo(whole).min)  # the last rank known to fall short
+    for shift in reversed(range(0, info.bits, bits)):
+        tried = number(short + (digits << shift))
+        reached = reaches(tried.squeeze(0)).expand_as(tried)
+        short = short + ((~reached).sum(0, dtype=whole) << shift)
+    return number(short.minimum(highest) + 1)

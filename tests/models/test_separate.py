@@ -110,6 +110,36 @@ def test_a_label_in_the_gaussian_counts_only_once_it_is_shown():
         assert_close(d.log_prob(x[:9]), d.given(torch.full((4,), NAN)).log_prob(x[:9]))
 
 
+@pytest.mark.parametrize("order", [None, [4, 0, 2, 3, 1]])
+def test_the_discriminant_is_the_likelihood_ratio_of_the_other_cells(order):
+    """Two numbers, a label of three values and a label of two."""
+    labels = np.array([0, 0, 1])
+    loc, tril = torch.rand(5).double(), torch.rand(5, 5).double().tril() + torch.eye(5)
+    gaussian = FullGaussian(loc, tril, torch.tensor(labels[:, None] == labels))
+    z = torch.cat([torch.randn(8, 2), torch.tensor([[0.0, 1, 1]]).expand(8, 3)], -1).double()
+    shown = torch.rand(8, 4)[:, [0, 1, 2, 2, 3]] < 0.7
+    if order is None:
+        found = gaussian.given_others(z, shown).discriminant
+    else:
+        found = gaussian.given_earlier(z, shown, np.array(order)).discriminant
+
+    def log_density(values, cells):
+        covariance = (tril @ tril.T)[cells][:, cells]
+        return stats.multivariate_normal(loc[cells], covariance).logpdf(values[cells])
+
+    for row, j in itertools.product(range(8), range(3)):
+        own = (2 + np.flatnonzero(labels == labels[j])).tolist()
+        visible = range(5) if order is None else order[: order.index(own[0])]
+        others = [k for k in visible if shown[row, k] and k not in own]
+        without = z[row].index_fill(0, torch.tensor(own), 0)
+        terms = [
+            log_density(values, own + others) - log_density(values, own)
+            for values in (without.index_fill(0, torch.tensor(2 + j), 1), without)
+        ]
+        if order is None or shown[row, 2 + j]:
+            assert float(found[row, j]) == pytest.approx(terms[0] - terms[1], abs=1e-8)
+
+
 def test_a_copy_comes_only_from_an_earlier_cell():
     first, second = np.random.default_rng(0).integers(30, size=(2, 400)).astype(float)
     x = np.stack([first, np.where(np.arange(400) % 2, first, second)], -1)
@@ -134,7 +164,7 @@ def test_factors_condition_as_their_full_covariance_does():
     factors = factor_analysis.FactorGaussian(loc, loadings, noise)
     assert_close(factors.given_others(z, shown), full.given_others(z, shown))
     for own, expected in zip(
-        *(g.given_earlier(z, shown, order) for g in (factors, full)), strict=True
+        *(g.given_earlier(z, shown, order)[:3] for g in (factors, full)), strict=True
     ):
         assert_close(own[shown], expected[shown])
     w = {"gaussian_loc": loc.numpy(), "gaussian_tril": full.tril.numpy()}

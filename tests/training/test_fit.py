@@ -191,7 +191,7 @@ def test_an_interrupt_or_a_non_finite_loss_leaves_the_best_weights(fault, monkey
     monkeypatch.setattr(descent.Stepper, "step", faulty_step)
     with pytest.raises(fault, match=None if fault is KeyboardInterrupt else "non-finite"):
         fit(module, x, validation=x, batch_size=16)
-    assert nll(module, x) == pytest.approx(min(scores).loss, abs=1e-6)
+    assert nll(module, x) == pytest.approx(min(float(s.losses) for s in scores), abs=1e-6)
 
 
 def test_a_diverging_run_says_so():

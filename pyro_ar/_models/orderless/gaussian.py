@@ -27,9 +27,10 @@ class Normals(NamedTuple):
     mean: Tensor
     deviation: Tensor
     residual: Tensor  # of a shown cell from its mean, in deviations; 0 if it is hidden
+    discriminant: Tensor | None = None  # (..., J), of any indicators: see ``_discriminant``
 
     def to(self, like: Tensor) -> "Normals":
-        return Normals(*(part.to(like.dtype).to(like.device) for part in self))
+        return Normals._make(p if p is None else p.to(like.dtype).to(like.device) for p in self)
 
 
 class FullGaussian(NamedTuple):
@@ -37,6 +38,7 @@ class FullGaussian(NamedTuple):
 
     loc: Tensor  # (..., G)
     tril: Tensor  # (..., G, G)
+    siblings: Tensor | None = None  # (J, J), if the last J cells are indicators: those of one label
 
     def given_others(self, z: Tensor, shown: Tensor) -> Normals:
         """Each cell given the shown cells other than itself."""
@@ -50,7 +52,14 @@ class FullGaussian(NamedTuple):
         residual = linear(white, whiten) * left_out
         mean = (values - residual * left_out).where(shown, loc + linear(white, explained))
         deviation = left_out.where(shown, variance.clamp(min=NUGGET).sqrt())
-        return Normals(mean, deviation, residual).to(z)
+        if self.siblings is None:
+            return Normals(mean, deviation, residual).to(z)
+        last = slice(-len(self.siblings), None)
+        left = covariance[..., last, last] - explained[..., last].mT @ explained[..., last]
+        if_hidden = self._from_moments(mean[..., last], left + shown[..., last].diag_embed())
+        if_shown = self._from_whitened(values[..., last], white, whiten[..., last])
+        discriminant = self._discriminant(if_shown.where(shown[..., last], if_hidden))
+        return Normals(mean, deviation, residual, discriminant).to(z)
 
     def given_earlier(self, z: Tensor, shown: Tensor, order: np.ndarray) -> Normals:
         """Each shown cell given the shown cells before it."""
@@ -59,10 +68,40 @@ class FullGaussian(NamedTuple):
         tril = take(tril, order, -2)
         factor = _factor(tril @ tril.mT, shown)
         centred = take(values - loc, order).where(shown, 0)
-        white = linear(centred, _inverse(factor).mT)
+        whiten = _inverse(factor)
+        white = linear(centred, whiten.mT)
         mean = take(loc, order) + linear(white, factor.tril(-1).mT)
-        parts = mean, factor.diagonal(0, -2, -1), white
-        return Normals(*(take(part, np.argsort(order)) for part in parts)).to(z)
+        place = np.argsort(order)
+        found = Normals(*(take(part, place) for part in (mean, factor.diagonal(0, -2, -1), white)))
+        if self.siblings is None:
+            return found.to(z)
+        last = slice(-len(self.siblings), None)
+        own = take(take(whiten, place[last]), place[last], -2) * self.siblings.to(whiten.device)
+        log_odds = self._from_whitened(values[..., last], found.residual[..., last], own)
+        return found._replace(discriminant=self._discriminant(log_odds)).to(z)
+
+    def _discriminant(self, log_odds: Tensor) -> Tensor:
+        """How far the other cells favour each indicator's label over the one without an indicator.
+
+        By Bayes' rule, that is its conditional ``log_odds`` (..., J) less its marginal ones. This
+        is linear discriminant analysis, for any set of shown cells.
+        """
+        loc, tril = in_float64(self.loc, self.tril)
+        own = tril[..., -log_odds.shape[-1] :, :]
+        return log_odds - self._from_moments(loc[..., -log_odds.shape[-1] :], own @ own.mT)
+
+    def _from_moments(self, mean: Tensor, covariance: Tensor) -> Tensor:
+        """The log-density (..., J) where one indicator is 1, less that where its label's are 0."""
+        assert self.siblings is not None
+        precision = torch.linalg.inv_ex(covariance * self.siblings.to(mean.device)).inverse
+        return linear(mean, precision) - precision.diagonal(0, -2, -1) / 2
+
+    def _from_whitened(self, values: Tensor, white: Tensor, whiten: Tensor) -> Tensor:
+        """The same for shown indicators, from the columns (..., G, J) that whiten them."""
+        assert self.siblings is not None
+        precision = whiten.mT @ whiten * self.siblings.to(whiten.device)
+        slope = linear(values, precision) - linear(white, whiten)
+        return slope - precision.diagonal(0, -2, -1) / 2
 
 
 def in_float64(*tensors: Tensor) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The labels that join the separate networks' Gaussian as 0s and 1s, as in a linear model.
 
 A label moves a number's mean far when no other number is shown, and hardly at all when one is. The
-Gaussian has that in closed form, where a network would overfit before it had learned it.
+Gaussian has that in closed form, where a network would overfit before it had learned it. The same
+holds for what the numbers say about the label.
 """
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..._variables import Schema
 MAX_INDICATORS = 16  # since each row's solve costs the cube of the Gaussian's size
 MIN_CELLS = 5  # of a label, since the Gaussian does not shrink its mean as a network does
 TELLING = 0.1  # the least share of some number's variance that a column's labels must explain
+DISCRIMINANT_SHARE = 0.7  # of its log-odds: labels are not Gaussian, so the whole is too sure
 
 
 def room_for_indicators(schema: Schema) -> int:
@@ -26,6 +28,18 @@ def indicator_values(x: Tensor, indicators: np.ndarray) -> Tensor:
     """Whether rows (..., D) have each (..., J) of some columns' codes (2, J), or NaN."""
     columns, codes = indicators
     return 1 - (take(x, columns) - x.new_tensor(codes)).abs().clamp(max=1)
+
+
+def logit_signs(schema: Schema, indicators: np.ndarray) -> np.ndarray:
+    """The change (J, O) in the outputs that raises the log-odds of each indicator's label by 1."""
+    signs = np.zeros((indicators.shape[-1], schema.outputs))
+    for row, (column, code) in zip(signs, indicators.T, strict=True):
+        own = row[schema.output_slice(column)]
+        if not schema.one_hot[column]:
+            own[0] = 2 * code - 1
+        elif code < len(own):  # or it is a rare label, without an output of its own
+            own[code] = 1
+    return signs
 
 
 def telling_indicators(schema: Schema, x: Tensor, z: Tensor) -> np.ndarray:

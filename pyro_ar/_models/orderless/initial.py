@@ -1,17 +1,17 @@
 """What an orderless module takes from its training rows before the first step."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._tensors import take
-from ..._variables import Noise, Schema
+from ..._variables import Schema
 from ..._variables.quantised import Quantised
 from ..joint import rows_in_a_chunk
 from .chain import OrderlessChain
-from .masks import prefix_masks
 from .separate import SeparateChain
 
 COMMONPLACE = 0.05  # the share of a column on one value that makes it a spike
@@ -23,7 +23,7 @@ REGRESSED_ROWS = 512  # enough for a median, and each column's solve costs their
 RIDGE = 3.0  # a few rows' worth, on standardised inputs
 
 
-def some_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
+def encodable_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
     """Evenly spaced rows, whose inputs fit in memory."""
     limit = max(MAX_INPUTS // chain.input_loc.shape[-1], MIN_ROWS)
     return x[:: -(-len(x) // limit)]
@@ -31,7 +31,7 @@ def some_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
 
 def input_units(chain: OrderlessChain, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the deviation (I,) of each input, over the known cells of rows (N, D)."""
-    x = some_rows(chain, x)
+    x = encodable_rows(chain, x)
     columns = chain.columns()
     known = take(~x.isnan(), np.arange(x.shape[-1]).repeat(columns.widths))
     inputs = chain.encoded(x, ~x.isnan(), columns).where(known, math.nan)
@@ -67,7 +67,7 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
 
     It compares the median leave-one-out error of a ridge regression with that of the median.
     """
-    x = some_rows(chain, x[:: -(-len(x) // REGRESSED_ROWS)])
+    x = encodable_rows(chain, x[:: -(-len(x) // REGRESSED_ROWS)])
     known = ~x.isnan()
     z = chain.own_units(chain.columns()).standardize(x).cpu().double()
     features = chain.features(x, known, chain.normals(x, known)).cpu()
@@ -85,15 +85,21 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
     return shares
 
 
-def output_bias(chain: OrderlessChain, x: Tensor) -> Tensor:
-    """Outputs (O,) that match each column, in the units in which the loss will see it."""
-    shared = not isinstance(chain, SeparateChain)
-    shares = unexplained_shares(chain, x) if isinstance(chain, SeparateChain) else {}
+def output_bias(
+    chain: OrderlessChain, x: Tensor, shown: Tensor, scored: Tensor, shares: Mapping[int, float]
+) -> Tensor:
+    """Outputs (O,) that match each column, in the units in which the loss will see it.
+
+    There the ``scored`` cells (N, D) are predicted from the ``shown`` ones. ``shares`` are any
+    ``unexplained_shares``.
+    """
     own = chain.own_units(chain.columns())
     z = own.standardize(x)
     outliers = own.beyond_knee(z)
     if len(chain.linked):
-        z = _residuals(chain, x, outliers, shared).where(chain.shifted > 0, z)
+        shifted = (chain.shifted > 0) & torch.as_tensor(chain.schema.scaled, device=z.device)
+        residuals = _residuals(chain, x, shown & ~x.isnan() & ~outliers)
+        z = residuals.where(scored | outliers, math.nan).where(shifted, z)
     parts = []
     for column, variable in enumerate(chain.schema):
         cells = z[:, column]
@@ -108,19 +114,11 @@ def output_bias(chain: OrderlessChain, x: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _residuals(chain: OrderlessChain, x: Tensor, outliers: Tensor, shared: bool) -> Tensor:
-    """Rows (N, D) in the Gaussian's units given other cells, or NaN where they are not predicted.
-
-    Separate networks predict each cell from all the others. Those residuals are unbiased if other
-    cells decide what is missing, and stochastic EM is slow to undo a biased start.
-    """
-    shown = ~x.isnan() & ~outliers
-    if shared:
-        shown = shown & prefix_masks(chain.schema, x, 0.0, Noise(0))
+def _residuals(chain: OrderlessChain, x: Tensor, shown: Tensor) -> Tensor:
+    """Rows (N, D) in the Gaussian's units, given their other ``shown`` cells."""
     size = max(rows_in_a_chunk(chain), MIN_ROWS)
     parts = []
     for rows, own in zip(x.split(size), shown.split(size), strict=True):
-        parts.append(
-            chain.output_units(chain.normals(rows, own), chain.columns()).standardize(rows)
-        )
-    return torch.cat(parts).masked_fill(shown & shared, math.nan)
+        units = chain.output_units(chain.normals(rows, own), chain.columns())
+        parts.append(units.standardize(rows))
+    return torch.cat(parts)

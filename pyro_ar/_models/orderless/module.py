@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._tensors import take
-from ..._variables import Schema, Variable
+from ..._variables import Noise, Schema, Variable
 from ..._variables.orders import Order
 from .. import start
 from ..base import from_chain
@@ -19,6 +19,7 @@ from ..parameters import shifted_bias, weight
 from . import factor_analysis, gaussian, indicators, initial, wiring
 from .chain import OrderlessChain
 from .distribution import OrderlessNADE
+from .masks import prefix_masks
 from .network import input_starts
 from .objective import OrderlessObjective
 from .separate import SeparateChain
@@ -209,13 +210,22 @@ class OrderlessNADEModule(AutoregressiveModule):
         self._start_inputs(x)
         if not self.shared and self.read.shape[-1] < len(schema) - 1:
             chain = self._chain(None)
-            rows = initial.some_rows(chain, x)
+            rows = initial.encodable_rows(chain, x)
             inputs = chain.inputs(rows, ~rows.isnan(), chain.columns())
             self.read.copy_(torch.from_numpy(wiring.screened(inputs, self._starts)))
         if len(self._linked):
             self._start_gaussian(x)
         self._adopt(self.state_dict())
-        self.output_bias[...] = initial.output_bias(self._chain(None), x)
+        self.output_bias[...] = self._starting_outputs(x)
+
+    def _starting_outputs(self, x: Tensor) -> Tensor:
+        chain = self._chain(None)
+        if isinstance(chain, SeparateChain):
+            # Residuals given all the other cells are unbiased if those decide what is missing.
+            every = torch.ones_like(x, dtype=torch.bool)
+            return initial.output_bias(chain, x, every, every, initial.unexplained_shares(chain, x))
+        shown = prefix_masks(self._schema, x, 0.0, Noise(0))
+        return initial.output_bias(chain, x, shown, ~shown, {})
 
     def _start_inputs(self, x: Tensor) -> None:
         """A number's value has its units already. In a shared network, so have its features."""
@@ -226,6 +236,7 @@ class OrderlessNADEModule(AutoregressiveModule):
         self.input_scale[plain] = 1
 
     def _start_gaussian(self, x: Tensor) -> None:
+        self.shifted.zero_()
         z = start.inliers(x, self._units)
         numeric = self._schema.scaled.nonzero()[0]
         if len(numeric) > len(self._linked):
@@ -237,6 +248,7 @@ class OrderlessNADEModule(AutoregressiveModule):
                 found = indicators.telling_indicators(self._schema, x, rows)
                 self.indicators.fill_(-1)[:, : found.shape[-1]] = torch.from_numpy(found)
                 rows = torch.cat([rows, indicators.indicator_values(x, found)], -1)
+                self.shifted[found[0]] = indicators.DISCRIMINANT_SHARE
             loc, covariance = gaussian.fit(rows)
             self.gaussian_tril[: len(loc), : len(loc)] = torch.linalg.cholesky(covariance)
         else:
@@ -247,7 +259,6 @@ class OrderlessNADEModule(AutoregressiveModule):
             covariance = loadings @ loadings.T + noise.square().diag()
         self.gaussian_loc[: len(loc)] = loc
         left = (gaussian.unexplained(covariance) / covariance.diagonal())[: len(self._linked)]
-        self.shifted.zero_()
         for column, share in zip(self._linked.tolist(), left.tolist(), strict=True):
             self.shifted[column] = float(initial.follows_gaussian(self._schema, x, column, share))
 

@@ -63,7 +63,7 @@ class OrderlessNetwork(AnyOrderChain):
     tails: Tensor | None
     linked: np.ndarray  # (G,), the numeric columns whose standardised values have a joint Gaussian
     gaussian_loc: Tensor  # (G,), its mean
-    shifted: Tensor  # (D,), 1 where a mixture is measured from its mean and in its deviation
+    shifted: Tensor  # (D,), 1 where a mixture takes its units; for a label, a share of its log-odds
     evidence: Tensor | None = None
     precision: torch.dtype | None = None  # of the matrix products, if less than the weights'
 
@@ -105,6 +105,17 @@ class OrderlessNetwork(AnyOrderChain):
             for member, weight in zip(found, getattr(self, name).split(1, -dims), strict=True):
                 setattr(member, name, weight)
         return found
+
+    def by_member(self, rows: Tensor) -> Self:
+        """Each member on its own, as a batch (n, M), at its ``rows`` (n, M) of this batch."""
+        new = copy.copy(self)
+        members = torch.arange(rows.shape[-1], device=rows.device)
+        for name, dims in self.weight_dims.items():
+            weight = getattr(self, name)
+            if weight.shape[:-dims].numel() > 1:
+                weight = weight[rows, members]
+            setattr(new, name, weight.unsqueeze(-dims))
+        return new
 
     def rounded(self) -> Self:
         """A mixture's locations need more than bfloat16's three digits, and logits do not."""
@@ -167,7 +178,7 @@ class OrderlessNetwork(AnyOrderChain):
             # Unlike a layer norm this leaves small values small, so penalties keep their meaning.
             bounded = hidden * (1 + hidden.square().mean(-1, keepdim=True)).rsqrt()
             gate, value = (gate_bias + self.product(bounded, gate_weight)).chunk(2, -1)
-            gated = F.silu(gate) * value
+            gated = F.silu(gate.clone()) * value  # on a short slice, silu is ten times slower
             if dropout is not None:
                 gated = dropout(gated)
             hidden = hidden + self.product(gated, merge_weight)

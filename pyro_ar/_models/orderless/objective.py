@@ -51,24 +51,22 @@ class OrderlessObjective(Objective):
 def cell_losses(
     chain: OrderlessChain, predicted: Predicted, cells: Cells, filled: Filled, weights: Tensor
 ) -> Tensor:
-    """Each member's loss (N, M, D) in each cell, times its ``weights`` (N, D)."""
+    """Each member's loss (..., M, D) in each cell, times its ``weights`` (..., D)."""
     training = torch.is_grad_enabled()
     known = ~filled.x.isnan()
     weights = weights * known
-    if cells.power is not None:
-        weights = weights * cells.power.where(~cells.known.isnan(), 1)
+    if cells.weights is not None:
+        weights = weights * cells.weights.where(~cells.known.isnan(), 1)
     weights = weights.unsqueeze(-2)
     log_probs = predicted.member_log_probs(filled.x.where(known, chain.typical), training)
     losses = -log_probs
     if chain.schema.any_scaled:
-        losses = losses.where(
-            weights > 0, 0
-        )  # what a mixture makes of a shown cell may be infinite
+        losses = losses.where(weights > 0, 0)  # a shown cell's may be infinite
         compressed = robust(losses, chain.scale.log() + OUTLYING, SOFTNESS)
         # The true values, with the gradients of the robust ones.
         losses = losses.detach() + (compressed - compressed.detach()).where(losses.isfinite(), 0)
     losses = filled.log_probs.unsqueeze(-2) + weights * losses
-    return losses.where(cells.possible()[:, None, None], math.inf) if cells.regions else losses
+    return losses.where(cells.possible()[..., None, None], math.inf) if cells.regions else losses
 
 
 def drop(share: float, noise: Noise, units: Tensor) -> Tensor:

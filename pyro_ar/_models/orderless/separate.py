@@ -19,7 +19,7 @@ from ..._variables.row import Conditionals
 from .chain import OrderlessChain
 from .factor_analysis import FactorGaussian
 from .gaussian import FullGaussian, Normals
-from .indicators import indicator_values
+from .indicators import indicator_values, logit_signs
 from .network import Dropout, Selection, softened
 from .predicted import Predicted
 from .wiring import Wiring
@@ -166,9 +166,28 @@ class SeparateChain(OrderlessChain):
     @property
     def gaussian(self) -> FullGaussian | FactorGaussian:
         if self.gaussian_tril is not None:
-            return FullGaussian(self.gaussian_loc, self.gaussian_tril)
+            columns = self.indicators[0]
+            siblings = torch.as_tensor(columns[:, None] == columns, device=self.like.device)
+            return FullGaussian(
+                self.gaussian_loc, self.gaussian_tril, siblings if len(columns) else None
+            )
         assert self.gaussian_loadings is not None and self.gaussian_noise is not None
         return FactorGaussian(self.gaussian_loc, self.gaussian_loadings, self.gaussian_noise)
+
+    def predicted(
+        self, outputs: Tensor, normals: Normals | None, cells: Tensor, columns: Selection
+    ) -> Predicted:
+        """The logits of a shifted label are measured from the Gaussian's discriminant."""
+        signs = logit_signs(self.schema, self.indicators)[:, columns.outputs]
+        if normals is not None and normals.discriminant is not None and signs.any():
+            log_odds = self.lowered(normals.discriminant)
+            labels = self.indicators[0]
+            siblings = torch.as_tensor(labels[:, None] == labels, device=log_odds.device)
+            # Differences from the likeliest label are softened, since far tails are not Gaussian.
+            best = log_odds.unsqueeze(-2).where(siblings, 0).amax(-1).relu()
+            shifts = (softened(log_odds - best) + softened(best)) * take(self.shifted, labels)
+            outputs = outputs + (shifts.to(outputs.dtype) @ outputs.new_tensor(signs)).unsqueeze(-2)
+        return super().predicted(outputs, normals, cells, columns)
 
     def encode(self, columns: Selection, x: Tensor, z: Tensor) -> Tensor:
         encoded = super().encode(columns, x, z)
@@ -205,9 +224,14 @@ class SeparateChain(OrderlessChain):
 
     def _hidden(self, features: Tensor, dropout: Dropout | None = None) -> Tensor:
         """The last hidden layer (..., M, D, H)."""
-        first = self.product(features.unsqueeze(-3), self.input_weight)
+        # All the members in one product for each column, from one copy of the largest weight.
+        weight = self.input_weight.movedim(-4, -2)  # (..., D, W, M, H)
+        weight = weight.to(features.dtype, memory_format=torch.contiguous_format)
+        first = self.product(features, weight.flatten(-2)).unflatten(-1, weight.shape[-2:])
         weights = self.gate_weight, self.gate_bias, self.merge_weight
-        return self.layers(self.lowered(self.hidden_bias) + first, *weights, dropout=dropout)
+        return self.layers(
+            first.transpose(-3, -2) + self.lowered(self.hidden_bias), *weights, dropout=dropout
+        )
 
     def _outputs(self, hidden: Tensor) -> Tensor:
         """All the outputs (..., M, O). Columns have different numbers, so they go in blocks."""

@@ -10,13 +10,11 @@ from ..._evidence import Cells
 from ..._variables import Noise
 from ..joint import Joint
 from ..objective import OUTLYING, Marginal, robust
-from .chain import OrderlessChain
 from .distribution import chain_of
 from .masks import mostly_shown_masks
-from .network import Dropout
-from .objective import OrderlessObjective, cell_losses, held_out_copies
+from .objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
 from .separate import SeparateChain
-from .stochastic_em import fill
+from .stochastic_em import Filled, fill
 from .wiring import Wiring
 
 PASSES = 3  # in which a row's holes are drawn one after another; each runs every network
@@ -73,55 +71,76 @@ class SeparateObjective(OrderlessObjective):
         weight.grad.addcmul_(weight, slopes.gather(-1, groups)[..., None], value=strength)
 
     def columns_of_parameters(self) -> dict[nn.Parameter, Tensor]:
-        found = {}
-        for name, parameter in self.module.named_parameters():
-            columns = torch.arange(parameter.shape[1], device=parameter.device)
-            if "output" in name:
-                columns = torch.as_tensor(self.wiring.output_columns, device=parameter.device)
-            if name != "context_output_weight":  # whose outputs are its last axis
-                columns = columns.reshape(-1, *[1] * (parameter.dim() - 2))
-            found[parameter] = columns
-        return found
+        """After the axis of members comes that of the networks, except in the output layer."""
+        device = self.module.get_parameter("output_bias").device
+        networks = torch.arange(len(self.wiring.read), device=device)
+        outputs = torch.as_tensor(self.wiring.output_columns, device=device)
+        of_outputs = {
+            "output_weight": outputs[:, None],
+            "output_bias": outputs,
+            "context_output_weight": outputs,
+        }
+        return {
+            weight: of_outputs.get(name, networks.reshape(-1, *[1] * (weight.dim() - 2)))
+            for name, weight in self.module.named_parameters()
+        }
 
     def losses(self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise) -> Tensor:
         in_order = bool(noise.uniform(torch.empty((), device="cpu")) < self.own_order)
-        chain = chain_of(joint).rounded()
-        return self._losses(chain, cells, in_order, noise, self.dropping(noise)).sum(-1)
+        chain = _separate_chain(joint)
+        filled, shown = self._masked(chain, cells, in_order, noise)
+        predict = chain.predict_in_order if in_order else chain.predict_all
+        predicted = predict(filled.x, shown, self.dropping(noise))
+        return cell_losses(chain, predicted, cells, filled, torch.ones_like(filled.x)).sum(-1)
 
     def held_out_losses(
         self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise
     ) -> Tensor:
-        return self.held_out_by_column(joint, cells, noise)[0].sum(-1)
+        return self.held_out_by_column(joint, cells, None, noise)[0].sum(-1)
 
     def completion(self, joint: Joint, cells: Cells, noise: Noise) -> Tensor:
-        return fill(chain_of(joint).rounded(), cells, cells.known.isnan(), PASSES, noise).x
+        return fill(_separate_chain(joint), cells, cells.known.isnan(), PASSES, noise).x
 
-    def held_out_by_column(self, joint: Joint, cells: Cells, noise: Noise) -> tuple[Tensor, Tensor]:
-        count = len(cells)
-        rows = torch.arange(count, device=cells.known.device).repeat(held_out_copies(count))
-        in_order = noise.uniform(rows) < self.own_order
-        total = cells.known.new_zeros(count, self.members, cells.known.shape[-1])
+    def held_out_by_column(
+        self, joint: Joint, cells: Cells, shares: Tensor | None, noise: Noise
+    ) -> tuple[Tensor, Tensor]:
+        chain = _separate_chain(joint)
+        total = cells.known.new_zeros(len(cells), self.members, len(chain.schema))
+        held = total[..., 0] == 0 if shares is None else shares > 0
+        own = held.argsort(dim=0, descending=True, stable=True)[: int(held.sum(0).max())]
+        copies = held_out_copies(len(cells))
+        rows = own.repeat(copies, 1)  # (n, M)
+        in_order = noise.uniform(rows[:, 0]) < self.own_order
         for ordered in (True, False):
-            for part in rows[in_order == ordered].split(self.batch_size(count) * 2):
-                chain = chain_of(joint).select(torch.Size([count]), part).rounded()
+            for part in rows[in_order == ordered].split(HELD_OUT_MASKS // self.members + 1):
                 if len(part):
-                    total.index_add_(
-                        0, part, self._losses(chain, cells.select(part), ordered, noise)
-                    )
-        losses = total * (count / len(rows))
-        return losses, robust(losses, chain.scale.log() + OUTLYING)
+                    losses = self._own_losses(chain, cells, part, ordered, noise)
+                    total.scatter_add_(0, part.unsqueeze(-1).expand_as(losses), losses)
+        return total / copies, robust(total / copies, chain.scale.log() + OUTLYING)
 
-    def _losses(
-        self,
-        chain: OrderlessChain,
-        cells: Cells,
-        in_order: bool,
-        noise: Noise,
-        dropout: Dropout | None = None,
+    def _own_losses(
+        self, chain: SeparateChain, cells: Cells, rows: Tensor, in_order: bool, noise: Noise
     ) -> Tensor:
-        every = torch.ones_like(cells.known)
-        shown = every.bool() if in_order else mostly_shown_masks(cells.known, noise)
+        """Each member's losses (n, M, D) in its own ``rows`` (n, M)."""
+        flat = rows.flatten()
+        whole = chain.select(cells.known.shape[:1], flat)
+        filled, shown = self._masked(whole, cells.select(flat), in_order, noise)
+        filled = Filled(*(part.unflatten(0, rows.shape) for part in filled))
+        members = chain.by_member(rows)
+        predict = members.predict_in_order if in_order else members.predict_all
+        predicted = predict(filled.x, shown.unflatten(0, rows.shape))
+        every = torch.ones_like(filled.x)
+        return cell_losses(members, predicted, cells.select(rows), filled, every).squeeze(-2)
+
+    def _masked(
+        self, chain: SeparateChain, cells: Cells, in_order: bool, noise: Noise
+    ) -> tuple[Filled, Tensor]:
+        """The rows, with any holes drawn, and the cells (N, D) to show."""
+        every = torch.ones_like(cells.known, dtype=torch.bool)
+        shown = every if in_order else mostly_shown_masks(cells.known, noise)
         filled = self.completed(chain, cells, shown, PASSES, noise)
-        predict = cast(SeparateChain, chain).predict_in_order if in_order else chain.predict_all
-        predicted = predict(filled.x, shown & ~filled.x.isnan(), dropout)
-        return cell_losses(chain, predicted, cells, filled, every)
+        return filled, shown & ~filled.x.isnan()
+
+
+def _separate_chain(joint: Joint) -> SeparateChain:
+    return cast(SeparateChain, chain_of(joint)).rounded()

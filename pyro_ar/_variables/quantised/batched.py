@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import take
+from ..._tensors import log_sum_by_group, take
 from ..row import Outputs
 from ..schema import Schema
 from .conditional import Parameters
@@ -37,7 +37,10 @@ class QuantisedColumns:
         slots, spikes, copies, mixtures = zip(*rows, strict=True)
         self.arrays = StatisticArrays(list(own.values()))
         self.slots = stacked(slots, schema.outputs).T.astype(int)  # (P, C), padded past the end
-        padded = [stacked(part, 0) for part in (spikes, copies, mixtures)]
+        self.spike_outputs = np.concatenate(spikes).astype(int)  # (S,), of all the columns
+        self.spike_owners = np.arange(len(own)).repeat(list(map(len, spikes)))
+        self.spike_values = np.concatenate([variable.spikes for variable in own.values()])
+        padded = [stacked(part, 0) for part in (copies, mixtures)]
         self.outputs = np.hstack(padded).T.astype(int)  # (M, C)
         self.inputs = self._inputs()
         other_types = [schema.variables[column] for column in self.others]
@@ -69,12 +72,34 @@ class QuantisedColumns:
 
     def _own(self, predicted: Outputs, copied: Tensor | None, x: Tensor, training: bool) -> Tensor:
         statistics = self.arrays.like(x)
-        copied = x[..., :0] if copied is None else F.pad(copied, (0, 1), value=math.nan)
+        located = statistics.locate(take(x, self.columns))
         units = predicted.units.columns(self.columns)
         outputs = _gathered(predicted.outputs, self.outputs)
-        copied = _gathered(copied, self.slots)
-        parameters = Parameters.of(statistics, copied, outputs, units, training)
-        return parameters.log_prob(statistics.locate(take(x, self.columns)), units)
+        copied = x[..., :0] if copied is None else F.pad(copied, (0, 1), value=math.nan)
+        points = _gathered(copied, self.slots)
+        if len(points):
+            points = statistics.grid.meant(points.detach())
+        if len(self.spike_owners):
+            spikes, logits = self._two_spikes(predicted.outputs, located.value)
+            points = torch.cat([spikes, points])
+            outputs = torch.cat([logits, outputs])
+        return Parameters.of(statistics, points, outputs, units, training).log_prob(located, units)
+
+    def _two_spikes(self, outputs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The points and logits (2, ..., C) of the spike on each value, and of all the others.
+
+        That is all that a score needs, however many spikes a column has. An absent one is NaN.
+        """
+        count = len(self.columns)
+        elsewhere = take(values, self.spike_owners) != values.new_tensor(self.spike_values)
+        groups = count * elsewhere + torch.as_tensor(self.spike_owners, device=values.device)
+        present = groups.new_zeros(*groups.shape[:-1], 2 * count).scatter(-1, groups, 1) > 0
+        points = torch.cat([values, torch.full_like(values, math.inf)], -1).where(present, math.nan)
+        logits = log_sum_by_group(take(outputs, self.spike_outputs), groups, 2 * count)
+        points, logits = (
+            both.unflatten(-1, (2, count)).movedim(-2, 0) for both in (points, logits)
+        )
+        return points, logits
 
     def _inputs(self) -> np.ndarray:
         """The place (I,) of each input, among the encodings and then the padded features."""

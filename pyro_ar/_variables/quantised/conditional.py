@@ -34,17 +34,16 @@ class Parameters(NamedTuple):
     def of(
         cls,
         known: Statistics,
-        copied: Tensor,
+        points: Tensor,
         outputs: Tensor,
         units: Units,
         training: bool = False,
     ) -> "Parameters":
-        """From the copy sources' values (C, ...), and the outputs (M, ...) that follow them.
+        """From the points (P, ...), and the outputs (M, ...) that begin with their logits.
 
         A component far outside the range is an exponential tail within it, wherever it lies, so no
         gradient would bring it back. In ``training`` it therefore loses most of its mass outside.
         """
-        points = known.points(copied)
         count = (len(outputs) - len(points)) // 3
         spiked, spread, locations, raw = outputs.split([len(points), count, count, count])
         logits = torch.cat([spiked.masked_fill(points.isnan(), -math.inf), spread])
@@ -185,4 +184,5 @@ class QuantisedMixture(Conditional):
         outputs = outputs.movedim(-1, 0)
         slots = len(self.variable.partners)
         rest = outputs[slots:].contiguous()
-        return Parameters.of(self.statistics, outputs[:slots], rest, self.units)
+        points = self.statistics.points(outputs[:slots])
+        return Parameters.of(self.statistics, points, rest, self.units)

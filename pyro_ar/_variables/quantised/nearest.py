@@ -1,5 +1,6 @@
 """The values of any numeric type that are nearest to some numbers."""
 
+import torch
 from torch import Tensor
 
 from ..variable import Variable
@@ -16,6 +17,8 @@ def scorable(variable: Variable, x: Tensor, least_penalty: float) -> tuple[Tenso
     """
     if isinstance(variable, Quantised):
         inside = x.clamp(*variable.bounds)
+        if torch.equal(inside, x):
+            return x, torch.zeros_like(x)
         return inside, variable.statistics(x).locate(x).penalty.where(x != inside, 0)
     nearest = drawable(variable, x)
     return nearest, (least_penalty + falloff((x - nearest).abs(), 1.0)).where(x != nearest, 0)

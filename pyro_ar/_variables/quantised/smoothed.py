@@ -82,7 +82,8 @@ def smoothed(variable: Quantised, conditional: Any, copies: Mapping[int, Tensor]
     outputs = outputs.expand(*conditional.like.shape, -1, -1).movedim(-1, 0)  # (O, ..., M)
     slots = len(variable.partners)
     statistics = wide.statistics(outputs)
-    own = Parameters.of(statistics, outputs[:slots], outputs[slots:], units.unsqueeze(-1))
+    values = statistics.points(outputs[:slots])
+    own = Parameters.of(statistics, values, outputs[slots:], units.unsqueeze(-1))
     members = math.log(outputs.shape[-1])
     point_weights = log_sum(own.point_weights, [-1]) - members  # (P, ...)
     linear, ranked = (
