@@ -17,6 +17,7 @@ from .._variables.conditional import Point
 from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
 from .posterior import warn_of_low_ess
+from .tempering import effective_count
 
 CAREFUL = 4096  # particles for one question
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says
@@ -144,7 +145,7 @@ class AnyOrderSolver:
                 "can draw; types= can widen a column's range"
             )
         if len(cells.regions) > 1:
-            warn_of_low_ess(given.effective_size)
+            warn_of_low_ess(effective_count(given.log_weights))
         return given
 
     def _within(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import choose, precise, take
+from .._tensors import choose, log_mean, precise, take
 from .._variables import Noise, Uniforms
 from .proposal import LabelProposal
 from .query import Query
@@ -29,7 +29,7 @@ class WeightedCompletions(NamedTuple):
     @property
     def log_evidence(self) -> Tensor:
         """(R,)."""
-        return self.log_weight.logsumexp(0) - math.log(len(self.x))
+        return log_mean(self.log_weight)
 
     def resample(self, row: Tensor, parent: Tensor) -> None:
         """In some rows (r,), replace the particles by equally weighted copies of ``parent``."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import choose, precise
+from .._tensors import choose, log_mean, precise
 from .._variables import Noise
 from .metropolis import ScoredPoints, Target, Tuning, move
 
@@ -50,7 +50,7 @@ class Population:
     @property
     def log_evidence(self) -> Tensor:
         """(R,)."""
-        return self.log_weight.logsumexp(0) - math.log(len(self.log_weight))
+        return log_mean(self.log_weight)
 
     def resample(self, index: Tensor, noise: Noise) -> None:
         """Give some problems equal weights with the same mean, by systematic resampling."""

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from .._variables import Conditional, Region, Uniforms
@@ -80,8 +79,3 @@ class WeightedRows(NamedTuple):
             log_weights[:, rows] += conditional.log_mass(own)
             log_probs[:, rows] += conditional.log_prob(drawn)
         return WeightedRows(x, log_weights, log_probs)
-
-    @property
-    def effective_size(self) -> Tensor:
-        """How many equally weighted copies (N,) would be as precise."""
-        return 1 / torch.softmax(self.log_weights, 0).square().sum(0)

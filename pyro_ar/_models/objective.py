@@ -11,15 +11,6 @@ from .joint import Joint
 
 Marginal = Callable[[Joint, Cells], Tensor]  # the log-probability (N,) of what is known of N rows
 
-OUTLYING = 30  # nats beyond a usual loss, or nearly 8 deviations of a Gaussian
-SOFTNESS = 30  # in training, so that a real tail still pulls hard enough to be learned
-
-
-def robust(losses: Tensor, level: Tensor, softness: float = 1.0) -> Tensor:
-    """The losses, with an excess e over ``level`` counted as ``softness * log1p(e / softness)``."""
-    excess = (losses - level).relu()
-    return (level + softness * (excess / softness).log1p()).where(losses > level, losses)
-
 
 class Objective:
     """Maximum likelihood, and the defaults that suit it. A model may bring a loss of its own."""
@@ -31,7 +22,6 @@ class Objective:
     least_rows_in_an_epoch = 1  # fewer are repeated
     members = 1  # networks that learn side by side, each with its own held-out rows
     skips_holes = False  # whether it may take holes to be missing completely at random
-    is_robust = False  # whether ``losses`` has robust gradients by cell, so that rows need none
 
     def __init__(self, module: nn.Module, *, lr: float = 0.01, l1: float = 1.0) -> None:
         self.module = module
@@ -72,8 +62,8 @@ class Objective:
 
     def held_out_by_column(
         self, joint: Joint, cells: Cells, shares: Tensor | None, noise: Noise
-    ) -> tuple[Tensor, Tensor]:
-        """Where all are such: the held-out losses (N, M, D), and a version robust to outliers.
+    ) -> Tensor:
+        """Where all are such: the held-out losses (N, M, D).
 
         A member need not score a row of which its share (N, M) is 0.
         """

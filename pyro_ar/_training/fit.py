@@ -161,7 +161,7 @@ def train(
 def _fit_part(tasks: list[Task], sample: Sample) -> FitResult:
     learner = tasks[0].learner
     rows = tasks[0].train
-    if not learner.has_separate_columns():
+    if not learner.has_separate_columns():  # those compress each cell's residual themselves
         robust_loss = RobustLoss.of(learner, sample)
         return _search([task._replace(robust_loss=robust_loss) for task in tasks])
     if rows.complete or rows.has_regions or learner.skips_holes:

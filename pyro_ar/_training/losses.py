@@ -13,7 +13,7 @@ from .._inference.particles import Group, Sampler
 from .._inference.solver import Solver
 from .._models.joint import Joint
 from .._models.module import Sample, fit_units
-from .._models.objective import OUTLYING, SOFTNESS, Marginal, robust
+from .._models.objective import Marginal
 from .._variables import Noise
 from .learner import Learner
 from .process_group import ProcessGroup
@@ -23,6 +23,8 @@ PARTICLES = 32  # for a row with unknown cells. Few will do, since each row keep
 EXACT_IN_TRAINING = 64  # completions, which cost about as much to list as those particles
 EXACT_IN_VALIDATION = 512  # more, since validation has fewer rows and its noise decides the stop
 REMEMBERED = 2**27  # numbers, of the rows' last completions or of their plans: half a gigabyte
+OUTLYING = 30  # nats beyond a usual loss, or nearly 8 deviations of a Gaussian
+SOFTNESS = 30  # in training, so that a real tail still pulls hard enough to be learned
 SPREAD_ROWS = 128  # enough to find the median and the lowest tenth of the losses
 
 
@@ -65,8 +67,10 @@ class RobustLoss(NamedTuple):
         return cls(level, log_scales) if math.isfinite(level) else None
 
     def compress(self, losses: Tensor, cells: Cells, softness: float) -> Tensor:
-        """The robust version of the rows' losses (n,)."""
-        return robust(losses, self.level + _jacobian(cells, self.log_scales), softness)
+        """The rows' losses (n,), with an excess e counted as ``softness * log1p(e / softness)``."""
+        level = self.level + _jacobian(cells, self.log_scales)
+        excess = (losses - level).relu()
+        return (level + softness * (excess / softness).log1p()).where(losses > level, losses)
 
 
 class TrainingLoss(nn.Module):
@@ -80,7 +84,7 @@ class TrainingLoss(nn.Module):
         self.learner = learner
         self.objective = learner.objective()
         self.objective.expect(rows.count)
-        self.robust_loss = None if self.objective.is_robust else robust_loss
+        self.robust_loss = robust_loss
         self.noise = noise
         self.memory: Tensor | None = None
         shape = rows.source.length, len(learner.schema)
@@ -134,8 +138,8 @@ class Validator:
             losses = self.losses(batch, noise, plans)
             return torch.stack(_sums(losses, batch, self.robust_loss, 1.0))[:, None]
         joint = self.learner(batch.context)
-        both = self.objective.held_out_by_column(joint, batch.cells, batch.members, noise)
-        return torch.stack([_weighted_sum(batch.over_members(own), batch) for own in both])
+        losses = self.objective.held_out_by_column(joint, batch.cells, batch.members, noise)
+        return _weighted_sum(batch.over_members(losses), batch).expand(2, -1)
 
     def losses(self, batch: Batch, noise: Noise, plans: dict[int, list[Group]] | None) -> Tensor:
         """The loss (n,) of each row."""

@@ -11,7 +11,7 @@ from .._tensors import precise, widened
 from .families import LOGISTIC, Interval
 from .mixture import Components, Mixture, MixtureConditional, interval_of
 from .noise import Uniforms
-from .scales import Scale
+from .scales import Scale, frequent_value
 from .units import Units
 from .variable import BINNED, Rule
 
@@ -59,13 +59,10 @@ class Integer(Mixture):
         return LOGISTIC.deviate(uniforms.place)
 
     def fit_scale(self, known: Tensor) -> Scale:
-        """The first component sits on loc, so make that a commonplace value if there is one."""
+        """The first component sits on loc, so make that a frequent value if there is one."""
         fitted = super().fit_scale(known)
-        if not len(known):
-            return fitted
-        values, counts = known.unique(return_counts=True)
-        commonplace = counts.max() > 0.1 * len(known)
-        loc = float(values[counts.argmax()]) if commonplace else round(fitted.loc)
+        frequent = frequent_value(known)
+        loc = round(fitted.loc) if frequent is None else frequent
         knee = fitted.knee + abs(loc - fitted.loc) / fitted.scale
         return Scale(loc, fitted.scale, knee, fitted.reach)
 

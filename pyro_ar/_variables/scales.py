@@ -9,6 +9,7 @@ TYPICAL = 0.9  # the share of cells within a typical deviation from the median
 FENCE = 10  # typical deviations, beyond which a cell is an outlier
 INFLATION = 3  # of the standard deviation by outliers, below which they do no harm
 MARGIN = 1.5  # the linear part of the scale, over the range of the inliers
+FREQUENT = 0.05  # the share of a column from which one value counts as a point mass
 
 
 class Scale(NamedTuple):
@@ -32,6 +33,14 @@ def fit_scale(known: Tensor) -> Scale:
     knee = MARGIN * max(float((inliers - robust.loc).abs().max()) / robust.scale, 1)
     furthest = float((known - robust.loc).abs().max()) / robust.scale
     return Scale(robust.loc, robust.scale, knee, max(furthest - knee, 0))
+
+
+def frequent_value(known: Tensor) -> float | None:
+    """The commonest of some values (N,), if it is so frequent as to be a point mass."""
+    values, counts = known.unique(return_counts=True)
+    if not len(known) or counts.max() <= max(FREQUENT * len(known), 1):
+        return None
+    return float(values[counts.argmax()])
 
 
 def _moments(values: Tensor) -> Scale:

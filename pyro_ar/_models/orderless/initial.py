@@ -10,11 +10,11 @@ from torch import Tensor
 from ..._tensors import take
 from ..._variables import Schema
 from ..._variables.quantised import Quantised
+from ..._variables.scales import frequent_value
 from ..joint import rows_in_a_chunk
 from .chain import OrderlessChain
 from .separate import SeparateChain
 
-COMMONPLACE = 0.05  # the share of a column on one value that makes it a spike
 TIGHT = 0.02  # the share of a column's variance that the others leave, below which it is tied
 RARE_VARIANCE = 0.02  # added to an indicator's own, so that a rare one is not a huge input
 MAX_INPUTS = 2**23  # over all the rows that are encoded at once
@@ -57,9 +57,7 @@ def follows_gaussian(schema: Schema, x: Tensor, column: int, unexplained: float)
     """
     if unexplained < TIGHT or isinstance(schema.variables[column], Quantised):
         return True  # a quantised type's spikes lie outside its mixture
-    known = x[:, column][~x[:, column].isnan()]
-    commonest = int(known.unique(return_counts=True)[1].max()) if len(known) else 0
-    return commonest <= max(COMMONPLACE * len(known), 1)
+    return frequent_value(x[:, column][~x[:, column].isnan()]) is None
 
 
 def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._evidence import Cells
 from ..._variables import Noise
-from ..objective import OUTLYING, SOFTNESS, Objective, robust
+from ..objective import Objective
 from .chain import OrderlessChain
 from .network import Dropout
 from .predicted import Predicted
@@ -27,7 +27,6 @@ class OrderlessObjective(Objective):
     """
 
     max_epochs = 3000
-    is_robust = True  # a row that hides one cell may count it D times, and look like an outlier
 
     def __init__(
         self, module: nn.Module, *, lr: float, members: int, dropout: float | None, own_order: float
@@ -59,13 +58,9 @@ def cell_losses(
         weights = weights * cells.weights.where(~cells.known.isnan(), 1)
     weights = weights.unsqueeze(-2)
     log_probs = predicted.member_log_probs(filled.x.where(known, chain.typical), training)
-    losses = -log_probs
-    if chain.schema.any_scaled:
-        losses = losses.where(weights > 0, 0)  # a shown cell's may be infinite
-        compressed = robust(losses, chain.scale.log() + OUTLYING, SOFTNESS)
-        # The true values, with the gradients of the robust ones.
-        losses = losses.detach() + (compressed - compressed.detach()).where(losses.isfinite(), 0)
-    losses = filled.log_probs.unsqueeze(-2) + weights * losses
+    if chain.schema.any_scaled:  # a shown cell's may be infinite
+        log_probs = log_probs.where(weights > 0, 0)
+    losses = filled.log_probs.unsqueeze(-2) - weights * log_probs
     return losses.where(cells.possible()[..., None, None], math.inf) if cells.regions else losses
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._evidence import Cells
 from ..._variables import Noise
 from ..joint import Joint
-from ..objective import OUTLYING, Marginal, robust
+from ..objective import Marginal
 from .distribution import chain_of
 from .masks import mostly_shown_masks
 from .objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
@@ -96,14 +96,14 @@ class SeparateObjective(OrderlessObjective):
     def held_out_losses(
         self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise
     ) -> Tensor:
-        return self.held_out_by_column(joint, cells, None, noise)[0].sum(-1)
+        return self.held_out_by_column(joint, cells, None, noise).sum(-1)
 
     def completion(self, joint: Joint, cells: Cells, noise: Noise) -> Tensor:
         return fill(_separate_chain(joint), cells, cells.known.isnan(), PASSES, noise).x
 
     def held_out_by_column(
         self, joint: Joint, cells: Cells, shares: Tensor | None, noise: Noise
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         chain = _separate_chain(joint)
         total = cells.known.new_zeros(len(cells), self.members, len(chain.schema))
         held = total[..., 0] == 0 if shares is None else shares > 0
@@ -116,7 +116,7 @@ class SeparateObjective(OrderlessObjective):
                 if len(part):
                     losses = self._own_losses(chain, cells, part, ordered, noise)
                     total.scatter_add_(0, part.unsqueeze(-1).expand_as(losses), losses)
-        return total / copies, robust(total / copies, chain.scale.log() + OUTLYING)
+        return total / copies
 
     def _own_losses(
         self, chain: SeparateChain, cells: Cells, rows: Tensor, in_order: bool, noise: Noise

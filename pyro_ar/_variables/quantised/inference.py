@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..scales import fit_scale
+from ..scales import FREQUENT, fit_scale
 from ..variable import Variable
 from .description import count_of_steps
 from .grid import DUST, edges_between
@@ -25,7 +25,6 @@ LOGIT_SHARE = 0.2  # of such a value's mass, which starts on that logit
 MAX_SPIKES = 32
 MAX_SOURCES = 6
 COMPARED_CELLS = 2**28  # in the search for copy sources
-MAJOR = 0.05  # the share of a column above which a spike scores its probability
 NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
 
@@ -80,7 +79,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
     if has_density:
         smooth = (1 - shares.sum()) * _density(values[spikes], knots, np.array(scores))
         lengths = _lengths(shares[spikes], smooth, rounding.step, spread)
-        widths[spikes] = np.where(shares[spikes] > MAJOR, 1.0, lengths / unit)
+        widths[spikes] = np.where(shares[spikes] > FREQUENT, 1.0, lengths / unit)
 
     def beyond(end: int) -> float:
         """Well below half a cell's share, spread as thinly as the whole range."""

@@ -20,10 +20,10 @@ from ..._tensors import entry, log_sum, pick
 from ..families import LOGISTIC, Interval
 from ..mixture import Components
 from ..noise import Uniforms
+from ..scales import FREQUENT
 from ..units import Units
 from .conditional import Parameters, QuantisedMixture
 from .grid import edges_between
-from .inference import MAJOR
 from .variable import Quantised
 
 BINS = 48  # evenly spaced in normal scores, which blurs by under a tenth of one
@@ -140,8 +140,8 @@ def _kernels(variable: Quantised) -> _Kernels:
     numbers = np.interp(edges, wide.scores, wide.knots)
     edges[[0, -1]] = lowest, highest
 
-    kept = [k for k, share in enumerate(variable.shares) if share > MAJOR]
-    small = [k for k, share in enumerate(variable.shares) if share <= MAJOR]
+    kept = [k for k, share in enumerate(variable.shares) if share > FREQUENT]
+    small = [k for k, share in enumerate(variable.shares) if share <= FREQUENT]
     spikes = np.array(variable.spikes)
     gaps = np.abs(spikes[small, None] - spikes)
     gaps = np.where(gaps > 0, gaps, math.inf).min(-1, initial=variable.spread / 2)
