@@ -91,7 +91,7 @@ def by_guide(kind: Callable[[Model], Any], model: Model) -> Data:
 def by_nuts(model: Model) -> Data:
     """Pyro draws from a prior to find its shape, so an improper one needs a start."""
     start = pyro.infer.autoguide.init_to_value(values=ar.AutoNADE(model).median())
-    kernel = pyro.infer.NUTS(model, init_strategy=start, full_mass=True)
+    kernel = pyro.infer.NUTS(model, init_strategy=start, full_mass=True, max_plate_nesting=1)
     mcmc = pyro.infer.MCMC(kernel, 1000, 500, disable_progbar=True)
     mcmc.run()
     return mcmc.get_samples()

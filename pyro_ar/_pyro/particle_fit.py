@@ -34,7 +34,7 @@ MAX_SUBSAMPLES = 16  # that each score of a particle sums over
 BATCH_SIZE = 256  # a small network's step is mostly overhead, so it is larger than fit's default
 # Separate modes need sharp gates, which take larger weights and longer than fit's defaults allow.
 FIT_RATE = 0.03
-L1 = 0.1
+L1 = 0.01
 PATIENCE_STEPS = 300
 MAX_FIT_STEPS = 6000
 POLISH_STEPS = 300  # after maximum likelihood, little is left to gain

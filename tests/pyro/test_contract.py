@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import pyro_ar as ar
 
 from .. import reference
-from ..samples import DISCRETE, MODULES, ORDER, ORDERLESS, build, gradients, randomize
+from ..samples import DISCRETE, MIXED, MODULES, ORDER, ORDERLESS, build, gradients, randomize
 from ..scan.test_backends import on_the_torch_path
 
 Y = torch.tensor([0.5, 1.0, 0.0, 1.5])
@@ -480,28 +480,62 @@ def test_inside_a_users_pyro_module(name, local):
         assert len(pyro.get_param_store().keys()) == (0 if local else len(exact))
 
 
-def test_pyro_sample_weights_with_vectorized_particles(name):
-    plain = build(name)
-    module, x = copy.deepcopy(plain), plain().sample((5,))
-    key = "weight" if name == "fvsbn" else "input_weight"
+def with_every_kind_of_weight(name):
+    """A module, and the arguments of its call."""
+    context = torch.tensor([0.3, -1.0])
+    if name == "network":
+        variables = dict(zip("abcd", MIXED, strict=True))
+        edges = [("b", "c"), ("c", "a"), ("a", "d")]
+        kinds = {"c": "table", "a": "linear", "d": "neural"}
+        return randomize(ar.BayesianNetworkModule(variables, edges, conditionals=kinds), 0.3), ()
+    if name == "sequence":
+        return randomize(ar.SequenceModule(MIXED, hidden=3, context_features=2), 0.2), (3, context)
+    if name == "ensemble":
+        return ar.EnsembleModule([build("mixed"), build("mixed", order=None)]), ()
+    return build(name, context_features=2), (context,)
+
+
+@pytest.mark.parametrize("particles", [None, 3])
+@pytest.mark.parametrize("name", [*MODULES, "network", "sequence", "ensemble"])
+def test_pyro_sample_on_every_weight(name, particles):
+    plain, arguments = with_every_kind_of_weight(name)
+    plain = plain.double()
+    module, x = copy.deepcopy(plain), plain(*arguments).sample((5,))
     to_pyro_module_(module)
-    setattr(module, key, PyroSample(dist.Normal(getattr(plain, key).detach(), 0.1).to_event()))
+    weights = dict(plain.named_parameters())
+    for key, weight in weights.items():
+        path, _, own = key.rpartition(".")
+        prior = dist.Normal(weight.detach(), 0.1).to_event()
+        setattr(module.get_submodule(path), own, PyroSample(prior))
 
     def model():
-        with pyro.plate("particles", 3, dim=-2):
-            d = module()
-            with pyro.plate("rows", 5, dim=-1):
-                pyro.sample("x", d, obs=x)
+        d = module(*arguments)
+        with pyro.plate("rows", 5, dim=-1):
+            pyro.sample("x", d, obs=x)
 
-    trace = poutine.trace(model).get_trace()
-    trace.compute_log_prob()
-    for weight, found in zip(trace.nodes[key]["value"], trace.nodes["x"]["log_prob"], strict=True):
-        assert_close(
-            found,
-            torch.func.functional_call(plain, {key: weight[0]}, ()).log_prob(x),
-            atol=1e-4,
-            rtol=1e-4,
-        )
+    trace = poutine.trace(pyro.plate("all", particles, dim=-2)(model) if particles else model)
+    sites = trace.get_trace().nodes
+    found = sites["x"]["fn"].log_prob(x).reshape(-1, 5)
+    assert len(found) == (particles or 1)
+    for k, own in enumerate(found):
+        drawn = {key: sites[key]["value"].reshape(-1, *w.shape)[k] for key, w in weights.items()}
+        assert_close(own, torch.func.functional_call(plain, drawn, arguments).log_prob(x))
+
+
+def test_a_batch_of_weights_forecasts_from_a_history():
+    module, (_, context) = with_every_kind_of_weight("sequence")
+    history, x = module(5, context).sample().split([3, 2])
+    pair = {key: torch.stack([w, w / 2]) for key, w in module.named_parameters()}
+
+    def forecast(weights, history):
+        return torch.func.functional_call(module, weights, (2, context), {"history": history})
+
+    alone = [forecast({key: w[k] for key, w in pair.items()}, history).log_prob(x) for k in (0, 1)]
+    assert_close(forecast(pair, history).log_prob(x), torch.stack(alone))
+    assert forecast(pair, history).sample((3,)).shape == (3, 2, 2, 4)
+    history[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="one set of weights"):
+        forecast(pair, history)
 
 
 def test_torch_func_transforms(name):

@@ -113,12 +113,13 @@ class SequenceModule(SeriesModule):
         particles = checks.size("particles", particles)
         network = self._network()
         if history is None:
-            state = network.start().as_particles()
+            state = network.start().expand(network.batch_shape).as_particles()
             return RecurrentNADE(network, state, self._by_step(context, steps))
         history = self._history(history)
         length = int(history.shape[-2])
         context = self._by_step(context, length + steps)
-        shape = checks.broadcast("history and context", history.shape[:-2], context.shape[:-2])
+        batches = history.shape[:-2], context.shape[:-2], network.batch_shape
+        shape = checks.broadcast("history and context", *batches)
         context = context.expand(*shape, -1, -1)
         history = history.expand(*shape, -1, -1)
         earlier = network.padded(history, context[..., :length, :], present_steps(history))
@@ -285,7 +286,12 @@ def _state_after(network: Network, history: Stretch, particles: int) -> State:
     """The states (..., K) after a history whose parts all have the whole batch shape."""
     shape = history.present.shape[:-1]
     if not checks.has_nan(history.x):
-        return network.advance(network.start().expand(shape), history).as_particles()
+        return network.advance(network.start().expand(shape).as_particles(), history.as_particles())
+    if network.batch_shape:
+        raise ValueError(
+            "a history with holes needs one set of weights, but these have the batch shape "
+            f"{tuple(network.batch_shape)}; sample them outside the plate of particles"
+        )
     checks.fits("the particles", *shape, particles, len(network.nade.hidden_bias))
     flat = Stretch(*(part.unsqueeze(0).flatten(0, len(shape)) for part in history))
     state = filter_holes(network, flat, particles, Noise()).state

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _checks as checks
 from ..._scan import runtime
+from ..._tensors import linear
 from ..._variables import Noise, Schema
 from ..joint import CHUNK_CELLS, Joint
 from ..nade_chain import NADEChain
@@ -79,7 +79,7 @@ class Drawn(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Network:
-    """The tensors of a ``SequenceModule``."""
+    """The tensors of a ``SequenceModule``. Any batch of weights lies before that of particles."""
 
     recurrent_weights: list[Tensor]  # in the order of ``torch.nn.GRU``
     nade: NADEChain  # before its biases are shifted and its units set
@@ -101,10 +101,26 @@ class Network:
         own = [self.context_hidden_weight, self.context_output_weight, *self.recurrent_weights]
         return own + [tensor for tensor, _ in self.nade.tensors()]
 
+    @property
+    def batch_shape(self) -> torch.Size:
+        """That of the weights, which have one if Pyro samples them in a plate."""
+        matrices = (
+            self.context_hidden_weight,
+            self.context_output_weight,
+            *self.recurrent_weights[:2],
+        )
+        batches = [matrix.shape[:-2] for matrix in matrices]
+        batches += [bias.shape[:-1] for bias in self.recurrent_weights[2:]]
+        return checks.broadcast("the weights", self.nade.batch_shape(), *batches)
+
     def start(self) -> State:
         """The state before a first step."""
         position = torch.zeros(1, dtype=torch.long, device=self.nade.like.device)
-        return State(torch.zeros_like(self.nade.hidden_bias), self.filler.expand(2, -1), position)
+        return State(
+            self.nade.like.new_zeros(self.nade.hidden_bias.shape[-1]),
+            self.filler.expand(2, -1),
+            position,
+        )
 
     def padded(self, x: Tensor, context: Tensor, present: Tensor) -> Stretch:
         """Steps whose padding is safe to compute with."""
@@ -132,10 +148,13 @@ class Network:
         """The distribution (...) of each step's row."""
         features = torch.cat([predictors.hidden, predictors.inputs], -1)
         units = self.differencing.units(predictors.past)
+        nade = self.nade.map(_for_each_step)
+        to_hidden = _for_each_step(self.context_hidden_weight, 2)
+        to_outputs = _for_each_step(self.context_output_weight, 2)
         chain = dataclasses.replace(
-            self.nade,
-            hidden_bias=shifted_bias(self.nade.hidden_bias, features, self.context_hidden_weight),
-            output_bias=shifted_bias(self.nade.output_bias, features, self.context_output_weight),
+            nade,
+            hidden_bias=shifted_bias(nade.hidden_bias, features, to_hidden),
+            output_bias=shifted_bias(nade.output_bias, features, to_outputs),
             **units._asdict(),
         )
         return Joint((chain,), features.shape[:-1], validate=False)
@@ -165,8 +184,9 @@ class Network:
 
     def _recur(self, hidden: Tensor, inputs: Tensor) -> Tensor:
         """The GRU's states (..., T, H), from ``hidden`` (..., H) through ``inputs`` (..., T, F)."""
-        if runtime.is_transformed():  # torch.vmap has no rule for torch's own layer
-            return _recur_by_steps(hidden, inputs, *self.recurrent_weights)
+        if runtime.is_transformed() or self.batch_shape:  # torch's own layer takes no batch of them
+            weights = map(_for_each_step, self.recurrent_weights, (2, 2, 1, 1))
+            return _recur_by_steps(hidden, inputs, *weights)
         states, _ = torch.gru(
             inputs.unsqueeze(0).flatten(0, -3),
             hidden.unsqueeze(0).flatten(0, -2).unsqueeze(0).contiguous(),
@@ -183,7 +203,7 @@ class Network:
     def _chunks(self, state: State, steps: Stretch) -> Iterator[Stretch]:
         """Stretches of time that each take bounded memory."""
         sequences = _batch_shape(state, steps).numel()
-        width = int(sum(self.context_output_weight.shape))
+        width = int(sum(self.context_output_weight.shape[-2:]))
         length = max(CHUNK_CELLS // max(int(sequences) * width, 1), 1)
         for start in range(0, steps.x.shape[-2], length):
             yield steps.between(start, start + length)
@@ -197,13 +217,21 @@ def rows_at(matrix: Tensor, index: Tensor) -> Tensor:
 def _recur_by_steps(hidden: Tensor, inputs: Tensor, *weights: Tensor) -> Tensor:
     input_weight, hidden_weight, input_bias, hidden_bias = weights
     states = []
-    for from_input in F.linear(inputs, input_weight, input_bias).unbind(-2):
-        from_state = F.linear(hidden, hidden_weight, hidden_bias)
+    hidden = hidden.unsqueeze(-2)
+    for from_input in (linear(inputs, input_weight.mT) + input_bias).split(1, -2):
+        from_state = linear(hidden, hidden_weight.mT) + hidden_bias
         reset, update, _ = (from_input + from_state).sigmoid().chunk(3, -1)
         candidate = (from_input.chunk(3, -1)[2] + reset * from_state.chunk(3, -1)[2]).tanh()
         hidden = update * hidden + (1 - update) * candidate
         states.append(hidden)
-    return torch.stack(states, -2)
+    return torch.cat(states, -2)
+
+
+def _for_each_step(weight: Tensor, event_dim: int) -> Tensor:
+    """Weights (...) that broadcast over the particles and the steps (..., K, T)."""
+    if weight.dim() == event_dim:
+        return weight
+    return weight.unsqueeze(-event_dim - 1).unsqueeze(-event_dim - 1)
 
 
 def _batch_shape(state: State, steps: Stretch) -> torch.Size:
