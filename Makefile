@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 FLOORS ?= .venv-floors
+# One thread a worker. glibc keeps freed memory, since taking it back at every step is slow.
+TESTING := OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=1000000000
 
 .PHONY: demo test lint docs wheel floors
 
@@ -9,7 +11,7 @@ demo: $(READY)
 	$(BIN)/python examples/quickstart.py
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	$(TESTING) $(BIN)/pytest -q -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -28,7 +30,7 @@ wheel: $(READY)
 
 # Run the tests on the oldest versions allowed.
 floors: $(FLOORS)/ready
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2
+	$(TESTING) $(FLOORS)/bin/pytest -q -n 2
 
 # The floors go in last, because pgmpy asks for a newer NumPy and tqdm. pip reports that and goes on.
 $(FLOORS)/ready: pyproject.toml constraints-floors.txt

@@ -232,7 +232,7 @@ def predict(data: Data, names: Sequence[str] = ("adult", "shoppers", "magic", "w
         df = read(data, name)
         train, test = df[:count], df[-500:]
         labels = [c for c in df if is_label(df[c]) or set(train[c]) <= {0, 1}]
-        seen = test[labels].isin({c: set(train[c]) for c in labels}).all(axis=1)
+        seen = np.all([test.index >= 0, *(test[c].isin(train[c]) for c in labels)], 0)
         rows.append({"Data": name, "Rows": f"{count:,}"} | column_scores(train, test[seen]))
     show("Predicting each column from the others", rows)
 

@@ -73,7 +73,7 @@ class AutoNADE(AutoGuide):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site, given the model's arguments. Returns the values by name."""
-        nade = self._nade(*args, **kwargs)
+        nade = _ScoredOnce(self._nade(*args, **kwargs))
         plates = self._create_plates(*args, **kwargs)
         # The row carries the score function, and the model's own sites carry its density, since
         # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
@@ -142,6 +142,23 @@ class AutoNADE(AutoGuide):
 def columns_of(guide: AutoNADE) -> list[tuple[Site, slice]]:
     """Each site of a guide that has run, and where it lies in the row."""
     return guide._columns
+
+
+class _ScoredOnce(NADE):
+    """The same NADE, which keeps its last scores, since the row and its sites both need them."""
+
+    def __init__(self, nade: NADE) -> None:
+        vars(self).update(vars(nade))
+        self._last: dict[str, Tensor] = {}  # shared with the copies that plates expand
+
+    def log_prob_by_variable(self, value: Tensor) -> Tensor:
+        if self._last.get("value") is not value:
+            self._last.update(value=value, terms=super().log_prob_by_variable(value))
+        return self._last["terms"]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        total = self.log_prob_by_variable(value).sum(-1)
+        return total.expand(checks.broadcast("the row", total.shape, self.batch_shape))
 
 
 class _Share(Delta):

@@ -111,7 +111,7 @@ def test_a_label_in_the_gaussian_counts_only_once_it_is_shown():
 
 
 @pytest.mark.parametrize("order", [None, [4, 0, 2, 3, 1]])
-def test_the_discriminant_is_the_likelihood_ratio_of_the_other_cells(order):
+def test_the_log_odds_of_labels_are_those_of_the_gaussians_density(order):
     """Two numbers, a label of three values and a label of two."""
     labels = np.array([0, 0, 1])
     loc, tril = torch.rand(5).double(), torch.rand(5, 5).double().tril() + torch.eye(5)
@@ -119,9 +119,9 @@ def test_the_discriminant_is_the_likelihood_ratio_of_the_other_cells(order):
     z = torch.cat([torch.randn(8, 2), torch.tensor([[0.0, 1, 1]]).expand(8, 3)], -1).double()
     shown = torch.rand(8, 4)[:, [0, 1, 2, 2, 3]] < 0.7
     if order is None:
-        found = gaussian.given_others(z, shown).discriminant
+        found = gaussian.given_others(z, shown).log_odds
     else:
-        found = gaussian.given_earlier(z, shown, np.array(order)).discriminant
+        found = gaussian.given_earlier(z, shown, np.array(order)).log_odds
 
     def log_density(values, cells):
         covariance = (tril @ tril.T)[cells][:, cells]
@@ -133,7 +133,7 @@ def test_the_discriminant_is_the_likelihood_ratio_of_the_other_cells(order):
         others = [k for k in visible if shown[row, k] and k not in own]
         without = z[row].index_fill(0, torch.tensor(own), 0)
         terms = [
-            log_density(values, own + others) - log_density(values, own)
+            log_density(values, own + others)
             for values in (without.index_fill(0, torch.tensor(2 + j), 1), without)
         ]
         if order is None or shown[row, 2 + j]:

@@ -27,7 +27,7 @@ class Normals(NamedTuple):
     mean: Tensor
     deviation: Tensor
     residual: Tensor  # of a shown cell from its mean, in deviations; 0 if it is hidden
-    discriminant: Tensor | None = None  # (..., J), of any indicators: see ``_discriminant``
+    log_odds: Tensor | None = None  # (..., J), of each indicator's label to the one without any
 
     def to(self, like: Tensor) -> "Normals":
         return Normals._make(p if p is None else p.to(like.dtype).to(like.device) for p in self)
@@ -37,7 +37,7 @@ class FullGaussian(NamedTuple):
     """N(loc, tril tril'). Its methods take values ``z`` (..., G), and which are ``shown``."""
 
     loc: Tensor  # (..., G)
-    tril: Tensor  # (..., G, G)
+    tril: Tensor  # (..., G, G), or some rows of a larger one
     siblings: Tensor | None = None  # (J, J), if the last J cells are indicators: those of one label
 
     def given_others(self, z: Tensor, shown: Tensor) -> Normals:
@@ -58,8 +58,8 @@ class FullGaussian(NamedTuple):
         left = covariance[..., last, last] - explained[..., last].mT @ explained[..., last]
         if_hidden = self._from_moments(mean[..., last], left + shown[..., last].diag_embed())
         if_shown = self._from_whitened(values[..., last], white, whiten[..., last])
-        discriminant = self._discriminant(if_shown.where(shown[..., last], if_hidden))
-        return Normals(mean, deviation, residual, discriminant).to(z)
+        log_odds = if_shown.where(shown[..., last], if_hidden)
+        return Normals(mean, deviation, residual, log_odds).to(z)
 
     def given_earlier(self, z: Tensor, shown: Tensor, order: np.ndarray) -> Normals:
         """Each shown cell given the shown cells before it."""
@@ -78,17 +78,7 @@ class FullGaussian(NamedTuple):
         last = slice(-len(self.siblings), None)
         own = take(take(whiten, place[last]), place[last], -2) * self.siblings.to(whiten.device)
         log_odds = self._from_whitened(values[..., last], found.residual[..., last], own)
-        return found._replace(discriminant=self._discriminant(log_odds)).to(z)
-
-    def _discriminant(self, log_odds: Tensor) -> Tensor:
-        """How far the other cells favour each indicator's label over the one without an indicator.
-
-        By Bayes' rule, that is its conditional ``log_odds`` (..., J) less its marginal ones. This
-        is linear discriminant analysis, for any set of shown cells.
-        """
-        loc, tril = in_float64(self.loc, self.tril)
-        own = tril[..., -log_odds.shape[-1] :, :]
-        return log_odds - self._from_moments(loc[..., -log_odds.shape[-1] :], own @ own.mT)
+        return found._replace(log_odds=log_odds).to(z)
 
     def _from_moments(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """The log-density (..., J) where one indicator is 1, less that where its label's are 0."""

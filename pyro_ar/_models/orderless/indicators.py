@@ -15,7 +15,8 @@ from ..._variables import Schema
 MAX_INDICATORS = 16  # since each row's solve costs the cube of the Gaussian's size
 MIN_CELLS = 5  # of a label, since the Gaussian does not shrink its mean as a network does
 TELLING = 0.1  # the least share of some number's variance that a column's labels must explain
-DISCRIMINANT_SHARE = 0.7  # of its log-odds: labels are not Gaussian, so the whole is too sure
+DISCRIMINANT_SHARE = 0.7  # at most: real numbers are not Gaussian, so the whole is too sure
+MAX_LOG_ODDS = 5.0  # between two labels, since a number that breaks an exact rule gives millions
 
 
 def room_for_indicators(schema: Schema) -> int:
@@ -28,6 +29,15 @@ def indicator_values(x: Tensor, indicators: np.ndarray) -> Tensor:
     """Whether rows (..., D) have each (..., J) of some columns' codes (2, J), or NaN."""
     columns, codes = indicators
     return 1 - (take(x, columns) - x.new_tensor(codes)).abs().clamp(max=1)
+
+
+def discriminant_share(cells: Tensor, size: int) -> float:
+    """How much of what a Gaussian of this ``size`` says of a column of labels (N,) is to count.
+
+    Its error for a label grows with its size over that label's cells, so the rarest one decides.
+    """
+    rarest = int(cells[~cells.isnan()].unique(return_counts=True)[1].min())
+    return DISCRIMINANT_SHARE * rarest / (rarest + size)
 
 
 def logit_signs(schema: Schema, indicators: np.ndarray) -> np.ndarray:

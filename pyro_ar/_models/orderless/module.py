@@ -248,7 +248,8 @@ class OrderlessNADEModule(AutoregressiveModule):
                 found = indicators.telling_indicators(self._schema, x, rows)
                 self.indicators.fill_(-1)[:, : found.shape[-1]] = torch.from_numpy(found)
                 rows = torch.cat([rows, indicators.indicator_values(x, found)], -1)
-                self.shifted[found[0]] = indicators.DISCRIMINANT_SHARE
+                for column in set(found[0].tolist()):
+                    self.shifted[column] = indicators.discriminant_share(x[:, column], len(rows.T))
             loc, covariance = gaussian.fit(rows)
             self.gaussian_tril[: len(loc), : len(loc)] = torch.linalg.cholesky(covariance)
         else:

@@ -6,7 +6,7 @@ columns masked too, one pass gives a row's conditionals in the chain's order.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from ..._variables.row import Conditionals
 from .chain import OrderlessChain
 from .factor_analysis import FactorGaussian
 from .gaussian import FullGaussian, Normals
-from .indicators import indicator_values, logit_signs
+from .indicators import MAX_LOG_ODDS, indicator_values, logit_signs
 from .network import Dropout, Selection, softened
 from .predicted import Predicted
 from .wiring import Wiring
@@ -100,10 +100,7 @@ class SeparateChain(OrderlessChain):
     ) -> Predicted:
         """Each shown cell's distribution given the shown cells before it."""
         rank = self.schema.rank
-        normals = None
-        if len(self.linked):
-            order = np.argsort(rank[self._gaussian_columns], kind="stable")
-            normals = self.gaussian.given_earlier(*self.linked_cells(x, shown), order)
+        normals = self.normals(x, shown, in_order=True)
         earlier = torch.as_tensor(self.wiring.earlier(rank), device=x.device)
         features = self.features(x, shown, normals).where(earlier, 0)
         outputs = self._outputs(self._hidden(features, dropout))
@@ -147,11 +144,34 @@ class SeparateChain(OrderlessChain):
         columns = self.columns(column)
         return self.predicted(self.outputs(hidden, columns), state.normals, state.cells, columns)
 
-    def normals(self, x: Tensor, shown: Tensor) -> Normals | None:
-        """The Gaussian's, for each cell given the other shown ones."""
+    def normals(self, x: Tensor, shown: Tensor, in_order: bool = False) -> Normals | None:
+        """The Gaussian's, for each cell given the other shown ones, or only the earlier ones.
+
+        The ``log_odds`` are what the numbers add to those given the labels, which by Bayes' rule is
+        the numbers' likelihood ratio. This is the general location model (Olkin and Tate, 1961).
+        """
         if not len(self.linked):
             return None
-        return self.gaussian.given_others(*self.linked_cells(x, shown))
+        z, shown = self.linked_cells(x, shown)
+        rank = self.schema.rank[self._gaussian_columns]
+
+        def given(gaussian: FullGaussian | FactorGaussian, cells: slice) -> Normals:
+            if not in_order:
+                return gaussian.given_others(z[..., cells], shown[..., cells])
+            order = np.argsort(rank[cells], kind="stable")
+            return gaussian.given_earlier(z[..., cells], shown[..., cells], order)
+
+        gaussian = self.gaussian
+        found = given(gaussian, slice(None))
+        if not isinstance(gaussian, FullGaussian) or found.log_odds is None:
+            return found
+        labels = slice(len(self.linked), None)
+        marginal = gaussian._replace(
+            loc=gaussian.loc[..., labels], tril=gaussian.tril[..., labels, :]
+        )
+        return found._replace(
+            log_odds=found.log_odds - cast(Tensor, given(marginal, labels).log_odds)
+        )
 
     def linked_cells(self, x: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         """The numbers, and then the indicators."""
@@ -179,13 +199,13 @@ class SeparateChain(OrderlessChain):
     ) -> Predicted:
         """The logits of a shifted label are measured from the Gaussian's discriminant."""
         signs = logit_signs(self.schema, self.indicators)[:, columns.outputs]
-        if normals is not None and normals.discriminant is not None and signs.any():
-            log_odds = self.lowered(normals.discriminant)
+        if normals is not None and normals.log_odds is not None and signs.any():
+            log_odds = self.lowered(normals.log_odds)
             labels = self.indicators[0]
             siblings = torch.as_tensor(labels[:, None] == labels, device=log_odds.device)
-            # Differences from the likeliest label are softened, since far tails are not Gaussian.
             best = log_odds.unsqueeze(-2).where(siblings, 0).amax(-1).relu()
-            shifts = (softened(log_odds - best) + softened(best)) * take(self.shifted, labels)
+            bounded = (log_odds - best).clamp(min=-MAX_LOG_ODDS) + best.clamp(max=MAX_LOG_ODDS)
+            shifts = bounded * take(self.shifted, labels)
             outputs = outputs + (shifts.to(outputs.dtype) @ outputs.new_tensor(signs)).unsqueeze(-2)
         return super().predicted(outputs, normals, cells, columns)
 
