@@ -1,5 +1,7 @@
 """What every test and docstring example starts from."""
 
+import gc
+
 import hypothesis
 import pyro
 import pytest
@@ -12,6 +14,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests run in parallel; those of the scan ask for more
+gc.set_threshold(100_000)  # torch and Pyro hold so many objects that each collection is slow
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,9 @@ import pictures
 import pyro
 import torch
 
-BLOCK = re.compile(r"(```python\n(.*?)```\n)(\n```text\n.*?```\n)?", re.DOTALL)
+BLOCK = re.compile(
+    r"(```python\n(.*?)```\n)(?:(\n(?:<!-- varies -->\n)?```text\n).*?```\n)?", re.DOTALL
+)
 
 
 def refresh(page: Path) -> None:
@@ -25,7 +27,7 @@ def refresh(page: Path) -> None:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(block[2], names)
         lines = "".join(line.rstrip() + "\n" for line in printed.getvalue().splitlines())
-        return f"{block[1]}\n```text\n{lines}```\n" if block[3] else block[1]
+        return f"{block[1]}{block[3]}{lines}```\n" if block[3] else block[1]
 
     pyro.clear_param_store()
     pyro.set_rng_seed(0)

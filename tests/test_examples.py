@@ -14,6 +14,8 @@ PAGES = [
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if "```python" in path.read_text()
 ]
+BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n(<!-- varies -->\n)?```text\n(.*?)```)?", re.DOTALL)
+NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
 # A reduced example trains a poor model and asks with few particles.
@@ -28,10 +30,35 @@ def test_example(example, tmp_path, monkeypatch, capsys):
     assert all(Path(saved).stat().st_size for saved in re.findall(r"Saved (.*)", printed))
 
 
+def agree(printed, shown):
+    """Whether the words are the same, and each number is close to the one in the manual.
+
+    That is within 15%, 0.06, or two units of its last digit, since processors round differently
+    and a fit amplifies that.
+    """
+    pairs = zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True)
+    return NUMBER.sub(" ", printed).split() == NUMBER.sub(" ", shown).split() and all(
+        abs(float(new) - float(old))
+        <= max(0.15 * abs(float(old)), 0.06, 2 / 10 ** len(old.partition(".")[2]))
+        for new, old in pairs
+    )
+
+
+def test_stale_output_is_noticed():
+    assert agree("a  0.52 of -310 g", "a 0.50 of -300 g")
+    assert not agree("a 0.60", "a 0.50") and not agree("b 0.50", "a 0.50")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
-def test_page(page, tmp_path, monkeypatch):
-    """A page's Python blocks run in order, as one program."""
+def test_page(page, tmp_path, monkeypatch, capsys):
+    """A page's Python blocks run in order, as one program, and print what it shows."""
     monkeypatch.chdir(tmp_path)
-    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert "ar." in program
-    exec(compile(program, page.name, "exec"), {})
+    names = {}
+    for code, varies, shown in BLOCK.findall(page.read_text()):
+        exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        if varies:
+            assert len(printed.splitlines()) == pytest.approx(len(shown.splitlines()), abs=2)
+        elif shown:
+            assert agree(printed, shown), f"{code}printed:\n{printed}but the page has:\n{shown}"
+    assert "ar" in names

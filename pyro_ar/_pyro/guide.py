@@ -148,7 +148,7 @@ class _ScoredOnce(NADE):
     """The same NADE, which keeps its last scores, since the row and its sites both need them."""
 
     def __init__(self, nade: NADE) -> None:
-        vars(self).update(vars(nade))
+        self.__dict__ = dict(vars(nade))
         self._last: dict[str, Tensor] = {}  # shared with the copies that plates expand
 
     def log_prob_by_variable(self, value: Tensor) -> Tensor:

@@ -561,6 +561,7 @@ def test_torch_func_transforms(name):
 
 
 @pytest.mark.parametrize("name", ["fvsbn", "mixed", "rnade"])
+@pytest.mark.environment
 def test_torch_compile(name):
     module = build(name, ORDER)
     x = module().sample((3,))

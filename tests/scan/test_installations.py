@@ -19,7 +19,10 @@ from torch.testing import assert_close
 
 from .scenes import forked
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the scenes need fork")
+pytestmark = [
+    pytest.mark.environment,
+    pytest.mark.skipif(sys.platform != "linux", reason="the scenes need fork"),
+]
 
 
 def works_in_torch(cause):

@@ -8,7 +8,8 @@ from torch.distributions import Normal
 from torch.nn.utils.rnn import pad_sequence
 
 import pyro_ar as ar
-from pyro_ar._training.sequences import TRAINING_WINDOW, sequence_task
+from pyro_ar._training.process_group import ProcessGroup
+from pyro_ar._training.sequences import TRAINING_WINDOW, sequence_tasks
 from pyro_ar._variables import Noise
 
 from ..samples import MIXED, hide, randomize
@@ -101,7 +102,8 @@ def test_lists_and_padded_arrays_give_the_same_fit_on_any_default_device():
 def batches(lengths):
     """The training and validation batches of sequences whose cells number their steps."""
     sequences = torch.arange(sum(lengths)).float()[:, None].split(lengths)
-    task, _ = sequence_task(small(), sequences, None, 0.1, Noise(0))
+    module = small()
+    (task,) = sequence_tasks(module, sequences, None, 0.1, ProcessGroup(module), Noise(0), {})
     train = list(task.train.shuffled(500, 1, task.group, task.noise))
     valid = list(task.valid.in_order(task.group))
     steps = [torch.cat([batch.cells.known[:, 0] for batch in part]) for part in (train, valid)]

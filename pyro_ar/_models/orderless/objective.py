@@ -50,17 +50,23 @@ class OrderlessObjective(Objective):
 def cell_losses(
     chain: OrderlessChain, predicted: Predicted, cells: Cells, filled: Filled, weights: Tensor
 ) -> Tensor:
-    """Each member's loss (..., M, D) in each cell, times its ``weights`` (..., D)."""
+    """Each member's loss (..., M, D) in each cell, times its ``weights`` (..., D).
+
+    Those average 1 over the masks. The log of a column's scale counts once under any mask, so that
+    a row's loss does not swing with the units.
+    """
     training = torch.is_grad_enabled()
     known = ~filled.x.isnan()
-    weights = weights * known
+    counted = known.to(weights.dtype)
     if cells.weights is not None:
-        weights = weights * cells.weights.where(~cells.known.isnan(), 1)
+        counted = counted * cells.weights.where(~cells.known.isnan(), 1)
+    weights = weights * counted
+    fixed = filled.log_probs + (counted - weights) * chain.own_units(chain.columns()).scale.log()
     weights = weights.unsqueeze(-2)
     log_probs = predicted.member_log_probs(filled.x.where(known, chain.typical), training)
     if chain.schema.any_scaled:  # a shown cell's may be infinite
         log_probs = log_probs.where(weights > 0, 0)
-    losses = filled.log_probs.unsqueeze(-2) - weights * log_probs
+    losses = fixed.unsqueeze(-2) - weights * log_probs
     return losses.where(cells.possible()[..., None, None], math.inf) if cells.regions else losses
 
 
