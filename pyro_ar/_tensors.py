@@ -1,17 +1,45 @@
 """Small tensor operations that several packages share."""
 
+import functools
 import math
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from . import _checks as checks
 
+KEPT_CONSTANTS = 4096  # on devices: a few for each column of a wide row
+
+
+def constant(values: ArrayLike, like: Tensor) -> Tensor:
+    """Indices, flags or floats on the device of ``like``, and the floats in its dtype.
+
+    A device gets each array once, since an upload would make it wait. Never write to the result.
+    """
+    array = np.asarray(values)
+    dtype = like.dtype if array.dtype.kind == "f" else None
+    if like.is_cpu or like.is_meta or torch.compiler.is_compiling():
+        return torch.as_tensor(array, dtype=dtype, device=like.device)
+    return _uploaded(array.tobytes(), array.shape, array.dtype, dtype, like.device)
+
+
+@functools.lru_cache(maxsize=KEPT_CONSTANTS)
+@torch.inference_mode(False)
+def _uploaded(
+    data: bytes,
+    shape: tuple[int, ...],
+    kind: np.dtype,
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> Tensor:
+    return torch.tensor(np.frombuffer(data, kind).reshape(shape), dtype=dtype, device=device)
+
 
 def take(x: Tensor, index: np.ndarray, dim: int = -1) -> Tensor:
     """Select along ``dim`` by a NumPy index."""
-    where = torch.as_tensor(index, device=x.device)
+    where = constant(index, x)
     if dim == -1:  # several times faster than index_select on the last dimension
         return x.gather(-1, where.expand(*x.shape[:-1], -1))
     return x.index_select(dim, where)

@@ -165,7 +165,7 @@ class Chain(ABC):
             if (tensor := getattr(self, name)) is None or not checks.has_nan(tensor):
                 continue
             if name == self.triangular:
-                tensor = tensor.where(self.schema.precedes(tensor.device), 0)
+                tensor = tensor.where(self.schema.precedes(tensor), 0)
             if checks.has_nan(tensor):
                 raise ValueError(f"{name} holds NaN")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _checks as checks
 from .._scan import runtime
-from .._tensors import log_mean, responsibility
+from .._tensors import constant, log_mean, responsibility
 from .._variables import Conditional, Noise, Schema
 from .._variables.conditional import Blend
 from .chain import Chain, TensorMap
@@ -79,7 +79,7 @@ class Joint(NamedTuple):
         rows = [chain.conditionals(x) for chain in self.chains]
         if len(rows) == 1:
             return rows[0][column]
-        earlier = torch.as_tensor(self.schema.rank < self.schema.rank[column], device=x.device)
+        earlier = constant(self.schema.rank < self.schema.rank[column], x)
         shape = self.shape_with(x)
         seen = [row.log_prob(x).where(earlier, 0).sum(-1).expand(shape) for row in rows]
         return Blend([row[column] for row in rows], torch.stack(seen).log_softmax(0))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._scan import scan, score, sweep
 from .._scan.backend import ACTIVATIONS, Layer, Shift, Steps, scores_in_units
-from .._tensors import linear, take
+from .._tensors import constant, linear, take
 from .._variables import Schema, Uniforms, Units
 from .._variables.row import Outputs
 from .._variables.units import UNSCALED
@@ -73,7 +73,7 @@ class NADEChain(Chain):
         span = schema.span(start, stop)
         direct = self.input_weight.new_zeros(schema.inputs, 0)
         if self.direct_weight is not None:
-            earlier = take(schema.precedes(x.device), span.outputs, -2)
+            earlier = take(schema.precedes(x), span.outputs, -2)
             direct = take(self.direct_weight, span.outputs, -2).where(earlier, 0).mT
         units = self.units
         steps = Steps(start, stop, take(self.output_bias, span.outputs), direct, units, uniforms)
@@ -86,7 +86,7 @@ class NADEChain(Chain):
         schema = self.schema
         last = schema.rank.repeat(np.diff(schema.input_start)) == len(schema) - 1
         inputs = schema.encode(self._standardize(x))
-        inputs = inputs.masked_fill(torch.as_tensor(last, device=x.device), 0)
+        inputs = inputs.masked_fill(constant(last, x), 0)
         return ACTIVATIONS[self.activation](self.hidden_bias + linear(inputs, self.input_weight))
 
     @property
@@ -96,10 +96,10 @@ class NADEChain(Chain):
             return Units(self.loc, self.scale, self.tails)
         if not self.schema.any_scaled:
             return Units(torch.zeros_like(self.loc), torch.ones_like(self.scale))
-        scaled = torch.as_tensor(self.schema.scaled, device=self.loc.device)
+        scaled = constant(self.schema.scaled, self.loc)
         tails = self.tails
         if tails is not None:
-            tails = tails.where(scaled[:, None], tails.new_tensor([math.inf, 0]))
+            tails = tails.where(scaled[:, None], constant([math.inf, 0], tails))
         return Units(self.loc.where(scaled, 0), self.scale.where(scaled, 1), tails)
 
     @property

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
+from .._tensors import constant
 from .._variables import Conditional
 from .any_order import AnyOrderChain
 from .cell import CellDistribution, cell_value
@@ -73,7 +74,7 @@ class RowSites:
         cells = [earlier.get(k, typical) for k, typical in enumerate(chain.typical.unbind(-1))]
         x = torch.stack(torch.broadcast_tensors(*cells), -1)
         if isinstance(chain, AnyOrderChain) and not others and chain.evidence is None:
-            shown = torch.as_tensor(self.schema.rank < self.schema.rank[column], device=x.device)
+            shown = constant(self.schema.rank < self.schema.rank[column], x)
             return chain.predict(x, shown, column), shape  # which spares the other columns
         return self.joint.conditional(x, column), shape
 

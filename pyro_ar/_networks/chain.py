@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._models.chain import Chain, Swept, TensorMap
+from .._tensors import constant
 from .._variables import Conditional, Schema, Uniforms
 from .._variables.row import Listed
 from .node import Node
@@ -57,7 +58,7 @@ class NetworkChain(Chain):
         ancestors = np.zeros_like(own)
         for column in self.schema.order[::-1]:
             ancestors[list(self.nodes[column].parents)] |= own[column] | ancestors[column]
-        return torch.as_tensor(ancestors.T, device=cells.device)
+        return constant(ancestors.T, cells)
 
     def settle(self, known: Tensor) -> Tensor:
         cells = [node.settle(cell) for node, cell in zip(self.nodes, known.unbind(-1), strict=True)]

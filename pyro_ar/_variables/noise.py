@@ -1,5 +1,7 @@
 """Where randomness comes from."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -50,8 +52,11 @@ class Noise:
         if self.generator is None:
             return torch.rand_like(like, dtype=dtype)
         shape = (len(like), 1, *like.shape[2:]) if self.shared else like.shape
-        drawn = torch.rand(shape, generator=self.generator, dtype=dtype, device="cpu")
-        return drawn.to(like.device).expand(like.shape)
+        if not like.is_cpu:
+            return _split_mix(self.next_seed(), shape, dtype, like.device).expand(like.shape)
+        return torch.rand(shape, generator=self.generator, dtype=dtype, device="cpu").expand(
+            like.shape
+        )
 
     def permutation(self, count: int) -> Tensor:
         """A shuffled ``arange(count)`` on the CPU."""
@@ -73,3 +78,15 @@ class EvenNoise(Noise):
         within = super().uniform(first_row)
         even = (strata + within) / len(like)
         return even.clamp(max=1 - torch.finfo(even.dtype).eps / 2).expand(like.shape)
+
+
+def _split_mix(seed: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uniforms by SplitMix64 (Steele, Lea and Flood, 2014), since not every device has generators.
+
+    Integers wrap around, and a mask makes each shift an unsigned one.
+    """
+    state = (torch.arange(math.prod(shape), device=device) + (seed << 32) + 1) * -0x61C8864680B583EB
+    for shift, factor in [(30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)]:
+        state = (state ^ (state >> shift & 2 ** (64 - shift) - 1)) * factor
+    bits = 53 if dtype == torch.float64 else 24
+    return ((state >> 64 - bits & 2**bits - 1).to(dtype) / 2**bits).reshape(shape)

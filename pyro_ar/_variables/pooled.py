@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._tensors import entry, pick, widened
+from .._tensors import constant, entry, pick, widened
 from .finite import Finite
 from .noise import Uniforms
 from .region import Region
@@ -73,7 +73,7 @@ class PooledSoftmax(Finite):
     def __init__(self, variable: Pooled, logits: Tensor) -> None:
         self.common = variable.common
         self.logits = logits
-        self.log_shares = logits.new_tensor(variable.log_shares)
+        self.log_shares = constant(variable.log_shares, logits)
 
     @property
     def like(self) -> Tensor:

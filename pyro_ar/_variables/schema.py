@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._tensors import take
+from .._tensors import constant, take
 from .binary import Binary
 from .noise import Noise, Uniforms
 from .orders import Order, permutation
@@ -114,9 +114,9 @@ class Schema:
             self._spans[start, stop] = Span(part, columns, self.output_index(columns))
         return self._spans[start, stop]
 
-    def precedes(self, device: torch.device) -> Tensor:
-        """The mask (O, I) of the inputs that come before each output."""
-        return torch.as_tensor(self._precedes, device=device)
+    def precedes(self, like: Tensor) -> Tensor:
+        """The mask (O, I) of the inputs that come before each output, on the device of ``like``."""
+        return constant(self._precedes, like)
 
     @functools.cached_property
     def _precedes(self) -> np.ndarray:
@@ -152,9 +152,9 @@ class Schema:
 
     def sparse(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The one active input of each cell: its index, which is always in range, and its value."""
-        start = torch.as_tensor(self.input_start, device=z.device)
+        start = constant(self.input_start, z)
         index = (start[:-1] + z.long()).clamp(start[:-1], start[1:] - 1)
-        return index, z.masked_fill(torch.as_tensor(self.one_hot, device=z.device), 1)
+        return index, z.masked_fill(constant(self.one_hot, z), 1)
 
     def uniforms(self, like: Tensor, noise: Noise) -> Uniforms:
         """The noise for one draw of each cell of ``like``."""

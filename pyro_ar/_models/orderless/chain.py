@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import _checks as checks
 from ..._scan import runtime
-from ..._tensors import joined, take
+from ..._tensors import constant, joined, take
 from ..._variables import Conditional, Uniforms
 from ..._variables.conditional import Point
 from ..._variables.row import Conditionals, Listed
@@ -55,6 +55,10 @@ class OrderlessChain(OrderlessNetwork):
     def hidden(self, x: Tensor) -> Tensor:
         """Features (..., H) of rows (..., D)."""
 
+    def read_before(self, x: Tensor, position: int) -> Any:
+        """``read`` the cells that the conditional at a position may see."""
+        return self.read(x, self.shown_at(position))
+
     def predict(self, x: Tensor, shown: Tensor, column: int) -> Conditional:
         return self.one(self.read(x, shown), column)[0]
 
@@ -84,7 +88,7 @@ class OrderlessChain(OrderlessNetwork):
         """The mean of each cell given the evidence alone, for NaN rows of the whole batch shape."""
         x = self.settle(blank)
         means = x.reshape(-1, x.shape[-1]).clone()
-        ordered = torch.tensor([variable.ordered for variable in self.schema], device=x.device)
+        ordered = constant([variable.ordered for variable in self.schema], x)
         predicted = self.predict_all(x, self.shown_at(0))
         for cells in predicted.picked(x.isnan() & ordered, INTEGRATED_CELLS):
             means[cells.rows, cells.columns] = recomputed(functools.partial(_mean, cells))
@@ -109,7 +113,7 @@ class OrderlessChain(OrderlessNetwork):
         indices = torch.arange(len(self.schema), device=x.device)
         seen = self.overruled(x)
         shown = self.shown_at(start)
-        state = self.read(seen, shown)
+        state = self.read_before(seen, start)
         conditionals: list[Conditional] = []
         for step, column in enumerate(self.schema.order[start:stop].tolist()):
             if column in fixed:
@@ -125,13 +129,13 @@ class OrderlessChain(OrderlessNetwork):
                 shown = shown | (indices == column)
                 state = self.read_also(state, seen, shown, new, column)
         if uniforms is not None:
-            passed = torch.as_tensor(self.schema.rank < stop, device=x.device)
+            passed = constant(self.schema.rank < stop, x)
             x = seen.where(passed & x.isnan(), x)
         return Swept(x, Listed(conditionals))
 
     def shown_at(self, position: int) -> Tensor:
         """The cells (..., D) that the conditional at a position may read."""
-        earlier = torch.as_tensor(self.schema.rank < position, device=self.like.device)
+        earlier = constant(self.schema.rank < position, self.like)
         return earlier if self.evidence is None else earlier | ~self.evidence.isnan()
 
     def overruled(self, x: Tensor) -> Tensor:

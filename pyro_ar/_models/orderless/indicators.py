@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import take
+from ..._tensors import constant, take
 from ..._variables import Schema
 
 MAX_INDICATORS = 16  # since each row's solve costs the cube of the Gaussian's size
@@ -28,7 +28,7 @@ def room_for_indicators(schema: Schema) -> int:
 def indicator_values(x: Tensor, indicators: np.ndarray) -> Tensor:
     """Whether rows (..., D) have each (..., J) of some columns' codes (2, J), or NaN."""
     columns, codes = indicators
-    return 1 - (take(x, columns) - x.new_tensor(codes)).abs().clamp(max=1)
+    return 1 - (take(x, columns) - constant(codes, x)).abs().clamp(max=1)
 
 
 def discriminant_share(cells: Tensor, size: int) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import take
+from ..._tensors import constant, take
 from ..._variables import Schema
 from ..._variables.quantised import Quantised
 from ..._variables.scales import frequent_value
@@ -95,7 +95,7 @@ def output_bias(
     z = own.standardize(x)
     outliers = own.beyond_knee(z)
     if len(chain.linked):
-        shifted = (chain.shifted > 0) & torch.as_tensor(chain.schema.scaled, device=z.device)
+        shifted = (chain.shifted > 0) & constant(chain.schema.scaled, z)
         residuals = _residuals(chain, x, shown & ~x.isnan() & ~outliers)
         z = residuals.where(scored | outliers, math.nan).where(shifted, z)
     parts = []

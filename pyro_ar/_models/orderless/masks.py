@@ -1,8 +1,8 @@
 """Random sets of cells to show an orderless network in training."""
 
-import torch
 from torch import Tensor
 
+from ..._tensors import constant
 from ..._variables import Noise, Schema
 
 
@@ -19,7 +19,7 @@ def prefix_masks(schema: Schema, x: Tensor, own_order: float, noise: Noise) -> T
     shown = (keys < rate).scatter(-1, withheld, False)
     if not own_order:
         return shown
-    rank = torch.as_tensor(schema.rank, device=x.device)
+    rank = constant(schema.rank, x)
     prefix = rank < (rate * size).long().clamp(max=size - 1)
     return prefix.where(noise.uniform(x[:, :1]) < own_order, shown)
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._scan import has_bfloat16
-from ..._tensors import linear, take
+from ..._tensors import constant, linear, take
 from ..._variables import Schema, Units
 from ..._variables.quantised.batched import quantised_columns
 from ..._variables.units import UNSCALED
@@ -211,9 +211,9 @@ class OrderlessNetwork(AnyOrderChain):
         scale = own.stretch(loc) * take(normals.deviation, slots)
         if columns.schema.discrete.any():  # whole numbers are never known to less than a step
             resolutions = [variable.resolution for variable in columns.schema]
-            steps = torch.tensor(resolutions, dtype=loc.dtype, device=loc.device)
+            steps = constant(resolutions, loc)
             scale = scale.hypot(steps / math.sqrt(12))
-        no_tails = torch.tensor([math.inf, 0], dtype=loc.dtype, device=loc.device)
+        no_tails = constant([math.inf, 0], loc)
         own_tails = no_tails if own.tails is None else own.tails
         # The compression ends where a unit is as long as the column's own ever gets.
         reach = (own.scale * (1 + own_tails[..., 1]) / scale - 1).relu()
@@ -232,9 +232,9 @@ class OrderlessNetwork(AnyOrderChain):
         units = Units(self.loc[..., cells], self.scale[..., cells], tails)
         if columns.schema.scaled.all():
             return units
-        scaled = torch.as_tensor(columns.schema.scaled, device=self.loc.device)
+        scaled = constant(columns.schema.scaled, self.loc)
         if tails is not None:
-            tails = tails.where(scaled[:, None], tails.new_tensor([math.inf, 0]))
+            tails = tails.where(scaled[:, None], constant([math.inf, 0], tails))
         return Units(units.loc.where(scaled, 0), units.scale.where(scaled, 1), tails)
 
     def columns(self, column: int | None = None) -> Selection:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import log_sum
+from ..._tensors import constant, log_sum
 from ..._variables import Conditional, Schema, Units, Variable
 from ..._variables.averaged import mean_of_members
 from ..._variables.quantised.batched import quantised_columns
@@ -69,7 +69,7 @@ class Predicted(Conditionals):
         """With the copy sources hidden from some of the outputs (O,)."""
         if self.copied is None:
             return self
-        hidden = torch.as_tensor(slots, device=self.copied.device)
+        hidden = constant(slots, self.copied)
         return dataclasses.replace(self, copied=self.copied.masked_fill(hidden, math.nan))
 
     def whole_outputs(self) -> Tensor:
@@ -77,7 +77,7 @@ class Predicted(Conditionals):
         outputs = self.outputs.to(self.dtype)
         if self.copied is None:
             return outputs
-        slots = torch.as_tensor(quantised_columns(self.schema).sources >= 0, device=outputs.device)
+        slots = constant(quantised_columns(self.schema).sources >= 0, outputs)
         return self.copied.unsqueeze(-2).where(slots, outputs)
 
     def picked(self, cells: Tensor, limit: int | None = None) -> Iterator[Picked]:
@@ -89,14 +89,14 @@ class Predicted(Conditionals):
         shape = cells.shape
         outputs = self.whole_outputs()
         outputs = outputs.expand(*shape[:-1], -1, -1).reshape(-1, *outputs.shape[-2:]).mT
-        starts = torch.as_tensor(schema.output_start, device=cells.device)
+        starts = constant(schema.output_start, cells)
         for variable, group in schema.groups.items():
             found = schema.cells(cells, variable).reshape(-1, len(group)).nonzero()
             own = torch.arange(variable.outputs, device=cells.device)
             size = limit if limit and variable.scaled else max(len(found), 1)
             for part in found.split(size) if len(found) else ():
                 rows = part[:, 0]
-                columns = torch.as_tensor(group, device=cells.device)[part[:, 1]]
+                columns = constant(group, cells)[part[:, 1]]
                 units = _at(self.units, shape, rows, columns) if variable.scaled else UNSCALED
                 values = outputs[rows[:, None], starts[columns, None] + own].mT
                 yield Picked(rows, columns, variable, values, units)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import joined, take
+from ..._tensors import constant, joined, take
 from ..._variables.quantised.batched import quantised_columns
 from ..._variables.row import Conditionals
 from .chain import OrderlessChain
@@ -28,7 +28,7 @@ from .wiring import Wiring
 class SeparateState(NamedTuple):
     """What the networks have been shown."""
 
-    inputs: tuple[Tensor, ...]  # of each column
+    inputs: dict[int, Tensor]  # of each column that any row may have shown
     normals: Normals | None  # the Gaussian's, if there is one
     cells: Tensor  # (..., D), with NaN where hidden
 
@@ -101,7 +101,7 @@ class SeparateChain(OrderlessChain):
         """Each shown cell's distribution given the shown cells before it."""
         rank = self.schema.rank
         normals = self.normals(x, shown, in_order=True)
-        earlier = torch.as_tensor(self.wiring.earlier(rank), device=x.device)
+        earlier = constant(self.wiring.earlier(rank), x)
         features = self.features(x, shown, normals).where(earlier, 0)
         outputs = self._outputs(self._hidden(features, dropout))
         predicted = self.predicted(outputs, normals, x.where(shown, math.nan), self.columns())
@@ -117,22 +117,31 @@ class SeparateChain(OrderlessChain):
     def read(self, x: Tensor, shown: Tensor) -> SeparateState:
         columns = self.columns()
         inputs = self.inputs(x, shown, columns).split(columns.widths.tolist(), -1)
-        return SeparateState(inputs, self.normals(x, shown), x.where(shown, math.nan))
+        return SeparateState(
+            dict(enumerate(inputs)), self.normals(x, shown), x.where(shown, math.nan)
+        )
+
+    def read_before(self, x: Tensor, position: int) -> SeparateState:
+        if position or self.evidence is not None:
+            return super().read_before(x, position)
+        nothing = self.shown_at(0)
+        return SeparateState({}, self.normals(x, nothing), x.where(nothing, math.nan))
 
     def read_also(
         self, state: SeparateState, x: Tensor, shown: Tensor, new: Tensor, column: int
     ) -> SeparateState:
-        inputs = list(state.inputs)
-        inputs[column] = inputs[column] + self.inputs(x, new.unsqueeze(-1), self.columns(column))
+        own = self.inputs(x, new.unsqueeze(-1), self.columns(column))
+        inputs = state.inputs | {column: own + state.inputs.get(column, 0)}
         normals = self.normals(x, shown) if column in self._gaussian_columns else state.normals
-        return SeparateState(tuple(inputs), normals, x.where(shown, math.nan))
+        return SeparateState(inputs, normals, x.where(shown, math.nan))
 
     def one(self, state: SeparateState, column: int) -> Predicted:
         read = self.wiring.read[column]
         mask = self.lowered((~take(state.cells, read).isnan()).to(self.like.dtype))
         hints = self._hints(state.normals, np.array([column]))
-        features = joined([hints, mask, *(state.inputs[other] for other in read)])
-        weight = self.input_weight[..., column, : features.shape[-1], :]
+        present = np.isin(read, list(state.inputs))
+        features = joined([hints, mask, *(state.inputs[other] for other in read[present].tolist())])
+        weight = take(self.input_weight[..., column, :, :], self.wiring.used(column, present), -2)
         hidden = self.lowered(self.hidden_bias[..., column, :])
         hidden = hidden + self.product(features.unsqueeze(-2), weight)
         hidden = self.layers(
@@ -187,7 +196,7 @@ class SeparateChain(OrderlessChain):
     def gaussian(self) -> FullGaussian | FactorGaussian:
         if self.gaussian_tril is not None:
             columns = self.indicators[0]
-            siblings = torch.as_tensor(columns[:, None] == columns, device=self.like.device)
+            siblings = constant(columns[:, None] == columns, self.like)
             return FullGaussian(
                 self.gaussian_loc, self.gaussian_tril, siblings if len(columns) else None
             )
@@ -202,11 +211,11 @@ class SeparateChain(OrderlessChain):
         if normals is not None and normals.log_odds is not None and signs.any():
             log_odds = self.lowered(normals.log_odds)
             labels = self.indicators[0]
-            siblings = torch.as_tensor(labels[:, None] == labels, device=log_odds.device)
+            siblings = constant(labels[:, None] == labels, log_odds)
             best = log_odds.unsqueeze(-2).where(siblings, 0).amax(-1).relu()
             bounded = (log_odds - best).clamp(min=-MAX_LOG_ODDS) + best.clamp(max=MAX_LOG_ODDS)
             shifts = bounded * take(self.shifted, labels)
-            outputs = outputs + (shifts.to(outputs.dtype) @ outputs.new_tensor(signs)).unsqueeze(-2)
+            outputs = outputs + (shifts.to(outputs.dtype) @ constant(signs, outputs)).unsqueeze(-2)
         return super().predicted(outputs, normals, cells, columns)
 
     def encode(self, columns: Selection, x: Tensor, z: Tensor) -> Tensor:
@@ -232,7 +241,7 @@ class SeparateChain(OrderlessChain):
             return self.lowered(self.like.new_zeros(2 * len(columns)))
         slots = self.slots[columns]
         hints = joined([take(normals.mean, slots), take(normals.deviation, slots).log()])
-        numeric = torch.as_tensor(np.tile(self.schema.scaled[columns], 2), device=hints.device)
+        numeric = constant(np.tile(self.schema.scaled[columns], 2), hints)
         return softened(self.lowered(hints)).where(numeric, 0)
 
     def features(self, x: Tensor, shown: Tensor, normals: Normals | None) -> Tensor:

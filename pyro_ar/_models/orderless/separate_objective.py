@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._evidence import Cells
+from ..._tensors import constant
 from ..._variables import Noise
 from ..joint import Joint
 from ..objective import Marginal
@@ -63,7 +64,7 @@ class SeparateObjective(OrderlessObjective):
             return
         count = self.wiring.read.shape[-1]
         squares = torch.linalg.vector_norm(weight, dim=-1).square()  # (M, D, W)
-        groups = torch.as_tensor(self.wiring.groups, device=weight.device).expand_as(squares)
+        groups = constant(self.wiring.groups, weight).expand_as(squares)
         totals = squares.new_full((*squares.shape[:-1], count + 1), 1e-12)  # never to divide by 0
         slopes = totals.scatter_add(-1, groups, squares).rsqrt()
         slopes[..., count] = 0  # the Gaussian's hints are in no group

@@ -44,6 +44,12 @@ class Wiring:
         self.block_columns = self.output_columns[self.blocks[:, 0]]  # (B,)
         self.unblock = np.flatnonzero(padded >= 0)  # (O,)
 
+    def used(self, column: int, present: np.ndarray) -> np.ndarray:
+        """A network's hints and mask, and its inputs from the ``present`` (K,) columns."""
+        used = np.append(present, False)[self.groups[column]]
+        used[: HINTS + len(present)] = True
+        return np.flatnonzero(used)
+
     def earlier(self, rank: np.ndarray) -> np.ndarray:
         """Which features (D, W) are not from a later column, in an order with this ``rank``."""
         before = np.pad(rank[self.read] < rank[:, None], [(0, 0), (0, 1)], constant_values=True)

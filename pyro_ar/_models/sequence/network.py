@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ... import _checks as checks
 from ..._scan import runtime
-from ..._tensors import linear
+from ..._tensors import constant, linear
 from ..._variables import Noise, Schema
 from ..joint import CHUNK_CELLS, Joint
 from ..nade_chain import NADEChain
@@ -94,7 +95,9 @@ class Network:
     @property
     def filler(self) -> Tensor:
         """A valid row (D,), to stand where there is none."""
-        low, high = self.nade.like.new_tensor([variable.bounds for variable in self.schema]).T
+        low, high = constant(
+            np.array([variable.bounds for variable in self.schema], float), self.nade.like
+        ).T
         return self.differencing.level[:, 0].clamp(low, high)
 
     def tensors(self) -> list[Tensor]:

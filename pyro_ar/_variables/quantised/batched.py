@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import log_sum_by_group, take
+from ..._tensors import constant, log_sum_by_group, take
 from ..row import Outputs
 from ..schema import Schema
 from .conditional import Parameters
@@ -91,8 +91,8 @@ class QuantisedColumns:
         That is all that a score needs, however many spikes a column has. An absent one is NaN.
         """
         count = len(self.columns)
-        elsewhere = take(values, self.spike_owners) != values.new_tensor(self.spike_values)
-        groups = count * elsewhere + torch.as_tensor(self.spike_owners, device=values.device)
+        elsewhere = take(values, self.spike_owners) != constant(self.spike_values, values)
+        groups = count * elsewhere + constant(self.spike_owners, values)
         present = groups.new_zeros(*groups.shape[:-1], 2 * count).scatter(-1, groups, 1) > 0
         points = torch.cat([values, torch.full_like(values, math.inf)], -1).where(present, math.nan)
         logits = log_sum_by_group(take(outputs, self.spike_outputs), groups, 2 * count)

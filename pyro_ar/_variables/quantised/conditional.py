@@ -29,6 +29,7 @@ class Parameters(NamedTuple):
     points: Tensor  # (P, ...), the values with a point mass
     point_weights: Tensor  # (P, ...), logs
     components: Components  # (2, K, ...), linear and ranked; weights are over the mass in range
+    whole: Interval  # (2, K, ...), that range in each component's own units
 
     @classmethod
     def of(
@@ -52,11 +53,12 @@ class Parameters(NamedTuple):
         uncut = Components(*(part.unflatten(0, (2, count // 2)) for part in parts))
         batch = (None,) * (outputs.dim() - 1 - known.width.dim())
         whole = Bins(*(part[batch] for part in known.whole))
-        within = LOGISTIC.log_mass(uncut.measure(whole.on_both_scales(units, outputs.dtype)))
+        measured = uncut.measure(whole.on_both_scales(units, outputs.dtype))
+        within = LOGISTIC.log_mass(measured)
         if training:
             within = within.clamp(min=LEAST_INSIDE)
         cut = Components(uncut.log_weights - within, uncut.locations, uncut.scales)
-        return cls(points, point_weights, cut)
+        return cls(points, point_weights, cut, measured)
 
     def log_masses(self, interval: Interval) -> Tensor:
         """Each component's share (2K, ...) of the mass of an interval."""
@@ -125,7 +127,7 @@ class QuantisedMixture(Conditional):
 
     def _integrated_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """By the trapezoid rule over each component's quantiles."""
-        whole = self._restricted(like.new_tensor(-math.inf), like.new_tensor(math.inf))
+        whole = self._unrestricted()
         levels, shares = quadrature(NODES, like)
         means = list(whole.parts.points.nan_to_num().expand(-1, *like.shape))
         variances = [torch.zeros_like(like)] * len(means)
@@ -138,9 +140,7 @@ class QuantisedMixture(Conditional):
         return pooled(whole.log_masses.softmax(0), torch.stack(means), torch.stack(variances))
 
     def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
-        if region is None:
-            region = Region.below(self.outputs.new_full((), math.inf))
-        part = self._restricted(region.low, region.high)
+        part = self._unrestricted() if region is None else self._restricted(region.low, region.high)
         index = pick(part.log_masses.movedim(0, -1), uniforms.choice)
         points = part.parts.points
         x = self._component_quantile(part, (index - len(points)).clamp(min=0), uniforms.place)
@@ -161,6 +161,13 @@ class QuantisedMixture(Conditional):
         linear = component < self.variable.components
         x = self.units.restore(z).where(linear, self.statistics.unrank(z)[0])
         return self.grid.nearest(x.to(part.first.dtype)).clamp(part.first, part.last)
+
+    def _unrestricted(self) -> Restricted:
+        parts = self._parts(self.like)
+        spread = (parts.components.log_weights + LOGISTIC.log_mass(parts.whole)).flatten(0, 1)
+        spiked = parts.point_weights.expand(-1, *spread.shape[1:])
+        log_masses = torch.cat([spiked, spread])
+        return Restricted(parts, parts.whole, log_masses, self.grid.low, self.grid.high)
 
     def _restricted(self, low: Tensor, high: Tensor) -> Restricted:
         like = widened(self.like)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._tensors import constant
 from ..families import Interval
 from ..mixture import FAR
 from ..units import Units
@@ -132,13 +133,13 @@ class StatisticArrays:
 
     def like(self, x: Tensor) -> Statistics:
         """With the dtype and the device of ``x``."""
-        numbers = x.new_tensor(self.numbers).squeeze(-1)
+        numbers = constant(self.numbers, x).squeeze(-1)
         *grid, width, unit, below, above, between, spread = numbers
-        spikes, widths = x.new_tensor(self.spikes).squeeze(1)
-        knots, scores = x.new_tensor(self.lines)
-        bends = x.new_tensor(self.bends)
-        values = x.new_tensor(self.values)
-        edges = x.new_tensor(self.edges)
+        spikes, widths = constant(self.spikes, x).squeeze(1)
+        knots, scores = constant(self.lines, x)
+        bends = constant(self.bends, x)
+        values = constant(self.values, x)
+        edges = constant(self.edges, x)
         return Statistics(
             grid=Grid._make([*grid, values, edges]),
             rank=BrokenLine(bends[0], knots, scores),
@@ -148,7 +149,7 @@ class StatisticArrays:
             width=width,
             unit=unit,
             penalty=Penalty(below, above, between, spread),
-            whole=Bins(*x.new_tensor(self.whole).squeeze(-1)),
+            whole=Bins(*constant(self.whole, x).squeeze(-1)),
         )
 
 
