@@ -123,7 +123,7 @@ def mixture() -> None:
             seeded(seed)
             guide = train()
             with torch.no_grad():
-                losses.append(sum(elbo.loss(model, guide) for _ in range(500)) / 500)
+                losses.append(sum(elbo.loss(model, guide) for _ in range(5000)) / 5000)
         rows.append({"Guide": name, "Loss": listed(losses, 1)})
     show("A Gaussian mixture", rows)
 

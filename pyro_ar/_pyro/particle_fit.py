@@ -1,5 +1,6 @@
 """Fits an ``AutoNADE`` to tempered particles by maximum likelihood, and then by the ELBO."""
 
+import functools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -37,12 +38,15 @@ FIT_RATE = 0.03
 L1 = 0.01
 PATIENCE_STEPS = 300
 MAX_FIT_STEPS = 6000
+STARTS = 3  # the most, since about one fit in five to separate modes ends in a local optimum
+CLOSE = 1.0  # nats of divergence from the particles, below which no further start is tried
 POLISH_STEPS = 300  # after maximum likelihood, little is left to gain
 POLISH_RATE = 0.002  # low, since the guide is nearly right
 TRAINING_RATE = 0.01  # where the ELBO has more to do than polish
 POLISH_DRAWS = 64  # in a step
 SLOW_POLISH_DRAWS = 16  # where each costs a run of the model
-OUTLIER = 20  # nats below the median log-weight, and as many median deviations more
+GRADIENT_FLOOR = 20  # nats below the median log-weight, and as many median deviations more
+VERDICT_FLOOR = 1000  # lower, so that a few draws between modes count about as in the true loss
 
 
 class _Verdict(NamedTuple):
@@ -59,15 +63,24 @@ def fit_to_particles(
     with tqdm(desc="fit_guide: tempering", unit="stage", disable=not progress) as bar:
         training, held_out = _posterior_rows(target, bar)
     row.fit_whitening(training)
-    module = _maximize_likelihood(row, row.whiten(training), row.whiten(held_out), progress)
-    row.adopt(module)
+    restart = functools.partial(
+        _maximize_likelihood, row, row.whiten(training), row.whiten(held_out), progress
+    )
 
     if target.has_parameters or covering_size(target.seen) > MAX_SUBSAMPLES:
         # The particles were only a start: the model changes, or they saw only some of the data.
+        row.adopt(restart())
         losses = _polish(row, target, steps or STEPS, TRAINING_RATE, 1, progress)
         target.subsamples = covering(target.seen)
         return losses, _log_weights(row, target)
-    before = _judge(row, target, held_out)
+    tried = []
+    for _ in range(STARTS):
+        row.adopt(module := restart())
+        tried.append((_judge(row, target, held_out), module))
+        if tried[-1][0].divergence < CLOSE:
+            break
+    before, module = min(tried, key=lambda pair: pair[0].divergence)
+    row.adopt(module)
     losses = _polish(row, target, steps or POLISH_STEPS, POLISH_RATE, MAX_SUBSAMPLES, progress)
     after = _judge(row, target, held_out)
     if after.divergence < before.divergence:
@@ -161,7 +174,7 @@ def _polish(
         log_q = nade.log_prob(draws)
         log_weights = target.log_joint(row.unwhiten(draws)) - log_q.detach()
         if log_weights.isfinite().any():
-            signal = _winsorized(log_weights)
+            signal = _winsorized(log_weights, GRADIENT_FLOOR)
             (-signal - leave_one_out(signal.detach()) * log_q).mean().backward()
         return -float(log_weights.detach().mean())
 
@@ -171,15 +184,16 @@ def _polish(
 
 def _judge(row: RowModule, target: ModelTarget, held_out: Tensor) -> _Verdict:
     log_weights = _log_weights(row, target)
-    divergence = _log_weights(row, target, held_out).mean() - _winsorized(log_weights).mean()
+    elbo = _winsorized(log_weights, VERDICT_FLOOR).mean()
+    divergence = _log_weights(row, target, held_out).mean() - elbo
     return _Verdict(float(divergence), log_weights)
 
 
-def _winsorized(log_weights: Tensor) -> Tensor:
+def _winsorized(log_weights: Tensor, floor: float) -> Tensor:
     """With a floor, since one draw in a funnel's neck can score a million nats below the rest."""
     finite = log_weights.detach()[log_weights.isfinite()]
     median = finite.median()
-    return log_weights.clamp(min=median - OUTLIER * (1 + (finite - median).abs().median()))
+    return log_weights.clamp(min=median - floor * (1 + (finite - median).abs().median()))
 
 
 @torch.no_grad()
