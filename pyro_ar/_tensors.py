@@ -20,8 +20,10 @@ def constant(values: ArrayLike, like: Tensor) -> Tensor:
     """
     array = np.asarray(values)
     dtype = like.dtype if array.dtype.kind == "f" else None
-    if like.is_cpu or like.is_meta or torch.compiler.is_compiling():
+    if like.is_meta or torch.compiler.is_compiling():
         return torch.as_tensor(array, dtype=dtype, device=like.device)
+    if like.is_cpu:
+        return torch.from_numpy(array) if dtype is None else torch.from_numpy(array).to(dtype)
     return _uploaded(array.tobytes(), array.shape, array.dtype, dtype, like.device)
 
 
@@ -40,7 +42,7 @@ def _uploaded(
 def take(x: Tensor, index: np.ndarray, dim: int = -1) -> Tensor:
     """Select along ``dim`` by a NumPy index."""
     where = constant(index, x)
-    if dim == -1:  # several times faster than index_select on the last dimension
+    if dim == -1 and x.dim() > 1:  # several times faster than index_select on the last dimension
         return x.gather(-1, where.expand(*x.shape[:-1], -1))
     return x.index_select(dim, where)
 

@@ -21,7 +21,7 @@ from .tempering import effective_count
 
 CAREFUL = 4096  # particles for one question
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says
-BLOCK = 2048  # draws at a time
+BLOCK = 8192  # draws at a time, which is enough for torch to use its threads
 SUMMED_PASSES = 32  # the most, as labels times columns, that a row's only hole may take
 
 
@@ -73,7 +73,8 @@ class AnyOrderSolver:
 
     def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
         """Complete rows (count, N, D)."""
-        sizes = [BLOCK] * (count // BLOCK) + [count % BLOCK]
+        block = BLOCK // 4 if cells.regions else BLOCK  # each draw then has its own evidence
+        sizes = [block] * (count // block) + [count % block]
         return torch.cat([self._sample(cells, size, noise) for size in sizes])
 
     def members(self) -> list["AnyOrderSolver"]:

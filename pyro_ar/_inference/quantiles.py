@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._tensors import widened
 from .._variables import Region
-from .._variables.conditional import least
+from .._variables.conditional import last_short, least
 from .._variables.noise import EvenNoise
 from .member import MemberPosterior
 from .mixture import MixturePosterior
@@ -147,11 +147,10 @@ def _averaged(member: MemberPosterior, column: int, rows: Tensor, x: Tensor) -> 
 
 def _first(reaches: Curve, ascending: Tensor) -> Tensor:
     """The first of some values (n, r) at which a rising condition holds, or else the last."""
-    low = torch.zeros_like(ascending[:1], dtype=torch.long)
-    high = low + len(ascending) - 1
-    for _ in range((len(ascending) - 1).bit_length()):
-        middle = (low + high) // 2
-        reached = reaches(ascending.gather(0, middle)[0])
-        low = low.where(reached, middle + 1).minimum(high)
-        high = middle.where(reached, high)
-    return ascending.gather(0, high)[0]
+
+    def value(rank: Tensor) -> Tensor:
+        return ascending.gather(0, rank.clamp(max=len(ascending) - 1)[None])[0]
+
+    before = torch.full_like(ascending[0], -1, dtype=torch.long)
+    bits = (len(ascending) - 1).bit_length()
+    return value(last_short(lambda rank: reaches(value(rank)), before, bits) + 1)

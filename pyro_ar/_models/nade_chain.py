@@ -73,8 +73,7 @@ class NADEChain(Chain):
         span = schema.span(start, stop)
         direct = self.input_weight.new_zeros(schema.inputs, 0)
         if self.direct_weight is not None:
-            earlier = take(schema.precedes(x), span.outputs, -2)
-            direct = take(self.direct_weight, span.outputs, -2).where(earlier, 0).mT
+            direct = take(self.direct_weight, span.outputs, -2).mT
         units = self.units
         steps = Steps(start, stop, take(self.output_bias, span.outputs), direct, units, uniforms)
         x, outputs = sweep(schema, self.activation, self._layer, x, steps)

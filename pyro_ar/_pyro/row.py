@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .._inference.metropolis import Whitening
+from .._models.base import from_chain
 from .._models.nade import NADE, NADEModule
-from .._variables import Variable
+from .._models.nade_chain import NADEChain
+from .._variables import Schema, Variable
 
 START_WIDTH = 0.5  # of the spread of the starting rows: a wider start has noisier gradients
 START_GAIN = 4.0  # makes a sigmoid as steep as a ReLU, which would amplify an outlier
@@ -43,6 +45,7 @@ class RowModule(PyroModule):
     def __init__(self, variables: Sequence[Variable], rows: Tensor, hidden: int) -> None:
         super().__init__()
         self.variables = variables
+        self.schema = Schema.of(variables)
         lr_scales = [lr_scale for variable in variables for lr_scale in _output_lr_scales(variable)]
         self.register_buffer("output_lr_scale", rows.new_tensor(lr_scales), persistent=False)
         self.column_lr_scale = min(1.0, FULL_RATE_COLUMNS / len(variables))
@@ -110,13 +113,16 @@ class RowModule(PyroModule):
         lr_scales = self._lr_scales()
         weights: dict[str, Any] = {n: lr_scales[n] * stored[n] for n in stored if n in lr_scales}
         unit = stored["start_scale"].detach()
-        return NADE(
-            **weights,
-            variables=self.variables,
+        chain = NADEChain(
+            schema=self.schema,
             activation="sigmoid",
+            direct_weight=weights.pop("direct_weight", None),
+            **weights,
             loc=stored["start_loc"].detach() + unit * stored["shift"],
             scale=unit * (STRETCH_LR_SCALE * stored["stretch"]).exp(),
+            tails=None,
         )
+        return from_chain(NADE, chain)
 
     def _as_stored(self, module: NADEModule, width: float) -> dict[str, Tensor]:
         stored = {

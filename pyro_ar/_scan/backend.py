@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     start: int
     stop: int
     bias: Tensor  # (..., O)
-    direct: Tensor  # (..., I, O), zero where an input is not earlier; or (I, 0) for none
+    direct: Tensor  # (..., I, O), ignored where an input is not earlier; or (I, 0) for none
     units: Units  # (..., D), the identity where a variable is not scaled
     uniforms: Uniforms  # (..., S), of the whole batch shape
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._variables import Schema
 from .._variables.variable import BERNOULLI, BINNED, TRUNCATED_LAPLACE
 from .arguments import as_matrix, as_rows, hidden_of
-from .backend import Backend, Layer, Shift, Steps, direct_terms
+from .backend import Backend, Layer, Shift, Steps
 from .kernels import sampling, scoring
 from .kernels.records import plan_of
 from .kernels.threads import tasks_for
@@ -17,17 +17,12 @@ class NumbaBackend(Backend):
     def scan(
         self, schema: Schema, activation: str, layer: Layer, shift: Shift, z: Tensor
     ) -> Tensor:
-        if z.requires_grad and shift.direct_weight is not None:  # their kernel has no such gradient
-            outputs = self.scan(schema, activation, layer, Shift(shift.bias, None), z)
-            return outputs + direct_terms(schema, shift.direct_weight, z)
         job = Job(schema, activation == "relu", scored=False, training=torch.is_grad_enabled())
         return Passes.apply(job, z, *layer, *shift)
 
     def score(
         self, schema: Schema, activation: str, layer: Layer, shift: Shift, z: Tensor
     ) -> Tensor:
-        if z.requires_grad:
-            return super().score(schema, activation, layer, shift, z)
         job = Job(schema, activation == "relu", scored=True, training=torch.is_grad_enabled())
         return Passes.apply(job, z, *layer, *shift)
 

@@ -62,18 +62,20 @@ class Passes(torch.autograd.Function):
 
         tasks = tasks_for(out.numel() * CELL_WORK, out.shape[0])
         result = z.new_empty(*batch, len(schema) if job.scored else schema.outputs)
+        cell_slopes = torch.empty_like(rows) if job.scored and z.requires_grad else None
         if job.scored:
-            densities.score(tasks, plan, rows, out, as_rows(result, batch), wide=job.wide)
+            terms = as_rows(result, batch)
+            densities.score(tasks, plan, rows, out, terms, cell_slopes, wide=job.wide)
         else:
             grouping.ungroup(tasks, plan, out, as_rows(result, batch))
         ctx.job = job
-        ctx.save_for_backward(z, *weights, out if job.scored else None, *events, *kept)
+        ctx.save_for_backward(z, *weights, out if job.scored else None, cell_slopes, *events, *kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job: Job = ctx.job
-        z, W, c, V, bias, U, slopes, *others = ctx.saved_tensors
+        z, W, c, V, bias, U, slopes, cell_slopes, *others = ctx.saved_tensors
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, *_differentiable_backward(job, grad, [z, W, c, V, bias, U])
         schema = job.schema
@@ -89,6 +91,13 @@ class Passes(torch.autograd.Function):
         grouping.group_gradient(tasks, plan, as_rows(grad, batch), slopes, g, dbias)
 
         dz = dW = dc = dV = dU = None
+        if wants_z:
+            dz = grad.new_zeros(batch.numel(), len(schema))
+            if cell_slopes is not None:
+                dz.addcmul_(as_rows(grad, batch), cell_slopes)
+            if U is not None:
+                tasks = tasks_for(g.numel() * len(schema), len(g))
+                direct.to_cells(tasks, plan, as_matrix(U), g, dz)
         if wants_direct:
             dU = grad.new_empty(schema.outputs, schema.inputs)
             direct.backward(_direct_tasks(schema, g), plan, events, g, dU)
@@ -102,7 +111,8 @@ class Passes(torch.autograd.Function):
             dW = _total(found.W).view(W.shape)
             dc = like_rows(_total(found.c), c, batch)
             dV = _total(found.V).view(V.shape)
-            dz = _total(found.z).view(*batch, -1) if wants_z else None
+            dz = None if dz is None else dz + found.z.sum(0)
+        dz = None if dz is None else dz.view(*batch, -1)
         return None, dz, dW, dc, dV, like_rows(dbias, bias, batch), dU
 
 

@@ -60,7 +60,10 @@ class TorchBackend(Backend):
         self, schema: Schema, activation: str, layer: Layer, x: Tensor, steps: Steps
     ) -> tuple[Tensor, Tensor]:
         """It writes to nothing in place, so it can be traced."""
-        part = schema.span(steps.start, steps.stop).schema
+        part, _, own = schema.span(steps.start, steps.stop)
+        direct = steps.direct
+        if direct.shape[-1]:
+            direct = direct.where(take(schema.precedes(x), own, -2).mT, 0)
         cells = list(x.unbind(-1))
         state = layer.hidden_bias
         biases = steps.bias
@@ -78,8 +81,8 @@ class TorchBackend(Backend):
             inputs = variable.encode(units.standardize(cells[column]))
             first = int(schema.input_start[column])
             state = state + linear(inputs, layer.input_weight.narrow(-2, first, variable.inputs))
-            if steps.direct.shape[-1]:
-                biases = biases + linear(inputs, steps.direct.narrow(-2, first, variable.inputs))
+            if direct.shape[-1]:
+                biases = biases + linear(inputs, direct.narrow(-2, first, variable.inputs))
         return torch.stack(cells, -1), torch.cat(results, -1)
 
 

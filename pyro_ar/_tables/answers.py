@@ -50,7 +50,7 @@ class Answers:
         """The rows, with each column's guess in its holes."""
         return self._by_distinct_row(self._filled, x, x.shape[1:])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(self, question: Question, count: int, noise: Noise) -> np.ndarray:
         """Complete rows (count, N, D).
 
@@ -73,7 +73,7 @@ class Answers:
         known = ~self.engine.joint.chains[0].settle(cells.known).isnan()
         return (known | cells.restricted()).numpy(force=True)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def summary(self, question: Question, column: int, levels: Sequence[float]) -> pd.DataFrame:
         """One column's distribution, with a row for each of the question's."""
         parts = []
@@ -83,7 +83,7 @@ class Answers:
             parts.append(self.columns[column].summary(marginals(column, rows), levels))
         return pd.concat(parts)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def probability(self, question: Question, event: Evidence) -> np.ndarray:
         """That (N,) of an event (D,)."""
         regions = event_regions(event, self.schema, self.like)
@@ -124,7 +124,7 @@ class Answers:
             rows = slice(first, first + size)
             yield rows, cells_of("given", evidence[rows], self.schema, self.like)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _by_distinct_row(
         self, function: Callable[[Tensor], Tensor], x: np.ndarray, shape: Sequence[int]
     ) -> np.ndarray:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._tensors import log_sum, pick, widened
-from .conditional import Conditional, pooled
+from .conditional import Condition, Conditional, pooled
 from .noise import Uniforms
 from .region import Region
 from .units import Units
@@ -36,6 +36,9 @@ class Averaged(Conditional):
     def ends(self) -> tuple[Tensor, Tensor] | None:
         ends = self.parts.ends()
         return ends if ends is not None and not ends[0].dim() else None
+
+    def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
+        return self.parts.search(reaches, like, tries // self.log_weights.shape[-1])
 
 
 class MemberMean(Averaged):

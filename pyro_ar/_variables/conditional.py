@@ -12,7 +12,9 @@ from .._tensors import log_sum, pick, widened
 from .noise import Uniforms
 from .region import Region
 
-FEW_QUANTILES = 64  # up to which a search's time is in its calls, so that each tries many values
+AT_ONCE = 8192  # evaluations of a conditional that take little longer than the calls for one
+
+Condition = Callable[[Tensor], Tensor]  # of values, with one leading dimension or none
 
 
 class Conditional(ABC):
@@ -60,6 +62,10 @@ class Conditional(ABC):
         """The ends of the support, if a tail may be too thin for a search to find them."""
         return None
 
+    def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
+        """``least``, which may skip the numbers that this conditional cannot take."""
+        return least(reaches, like, tries)
+
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         """Turn noise into a value, within ``region``. If that has no mass, any value may come."""
         if region is None or region.values is None:
@@ -83,8 +89,8 @@ class Conditional(ABC):
         total = self.log_mass(region)
         target = total + q.clamp(min=torch.finfo(q.dtype).tiny).log()
         like = target.to(widened(self.like).dtype)
-        bits = 4 if like.numel() <= FEW_QUANTILES else 1
-        x = least(lambda x: self.log_mass_between(region.low, x) >= target, like, bits)
+        tries = AT_ONCE // max(like.numel(), 1)
+        x = self.search(lambda x: self.log_mass_between(region.low, x) >= target, like, tries)
         return x.minimum(region.high).to(self.like.dtype)
 
 
@@ -156,11 +162,10 @@ def pooled(weights: Tensor, means: Tensor, variances: Tensor | float) -> tuple[T
     return mean, (weights * (variances + (means - mean).square())).sum(0)
 
 
-def least(reaches: Callable[[Tensor], Tensor], like: Tensor, bits: int = 1) -> Tensor:
+def least(reaches: Condition, like: Tensor, tries: int = 1) -> Tensor:
     """The least finite float at which a rising condition holds, for each entry of ``like``.
 
     Floats sort as their bits do, so searching those needs no bracket and lands exactly on a jump.
-    A round settles so many ``bits``. With more than one, ``reaches`` gets a leading dimension.
     """
     info = torch.finfo(like.dtype)
     whole = torch.int64 if info.bits == 64 else torch.int32
@@ -170,11 +175,22 @@ def least(reaches: Callable[[Tensor], Tensor], like: Tensor, bits: int = 1) -> T
         rank = rank.clamp(-highest, highest)
         return rank.abs().view(like.dtype) * rank.sign()
 
-    digits = torch.arange(1, 2**bits, dtype=whole, device=like.device)
-    digits = digits.reshape(-1, *[1] * like.dim())
-    short = torch.full_like(highest, torch.iinfo(whole).min)  # the last rank known to fall short
-    for shift in reversed(range(0, info.bits, bits)):
-        tried = number(short + (digits << shift))
-        reached = reaches(tried.squeeze(0)).expand_as(tried)
-        short = short + ((~reached).sum(0, dtype=whole) << shift)
+    lowest = torch.full_like(highest, torch.iinfo(whole).min)
+    short = last_short(lambda rank: reaches(number(rank)), lowest, info.bits, tries)
     return number(short.minimum(highest) + 1)
+
+
+def last_short(reaches: Condition, short: Tensor, bits: int, tries: int = 1) -> Tensor:
+    """The last of the ``2**bits`` whole numbers from ``short`` on that fails a rising condition.
+
+    This is bisection, or a k-ary search if a round has three or more ``tries`` for each entry.
+    """
+    at_a_time = max((tries + 1).bit_length() - 1, 1)
+    at_a_time = math.ceil(bits / math.ceil(bits / at_a_time)) if bits else 1  # in equal rounds
+    for shift in reversed(range(0, bits, at_a_time)):
+        count = 2 ** min(at_a_time, bits - shift)
+        digits = torch.arange(1, count, dtype=short.dtype, device=short.device)
+        tried = short + (digits.reshape(-1, *[1] * short.dim()) << shift)
+        reached = reaches(tried.squeeze(0)).expand_as(tried)
+        short = short + ((~reached).sum(0, dtype=short.dtype) << shift)
+    return short

@@ -96,22 +96,21 @@ def _layouts(arguments: Iterable[Any], words: list[int]) -> tuple[Hashable, ...]
     """What decides each argument's type in a kernel. Their words are appended."""
     layouts: list[Hashable] = []
     for argument in arguments:
-        if isinstance(argument, tuple):
+        if isinstance(argument, torch.Tensor):
+            assert argument.is_contiguous() and argument.is_cpu
+            shape = argument.shape
+            words += (argument.data_ptr(), *shape)
+            layouts.append((argument.dtype, len(shape)))
+        elif isinstance(argument, tuple):
             layouts.append((type(argument), _layouts(argument, words)))
         elif isinstance(argument, Packed):
             words += argument.words
             layouts.append(argument.layout)
         elif argument is None:
             layouts.append(None)
-        elif isinstance(argument, float | int):
+        else:
             words += struct.unpack("q", struct.pack("d", argument))
             layouts.append(float)
-        else:
-            assert argument.is_contiguous() and argument.is_cpu
-            shape = argument.shape
-            words.append(argument.data_ptr())
-            words += shape
-            layouts.append((argument.dtype, len(shape)))
     return tuple(layouts)
 
 

@@ -1,7 +1,7 @@
 """The cells' log-densities: the compiled twin of ``Conditional.log_prob``. Tests hold them equal.
 
-Each function takes one vector of rows. It returns their log-densities, and replaces each output by
-its *slope*, the derivative of the log-density.
+Each function takes one vector of rows, and replaces each output by its *slope*, the derivative of
+the log-density. It returns the log-densities, and their slopes in the cells themselves.
 """
 
 import math
@@ -33,10 +33,16 @@ class ColumnOutputs(NamedTuple):
 
 @Kernel
 def score(
-    task: KernelTask, plan: KernelPlan, z: Array, out: Array, terms: Array, wide: bool
+    task: KernelTask,
+    plan: KernelPlan,
+    z: Array,
+    out: Array,
+    terms: Array,
+    cell_slopes: Array | None,
+    wide: bool,
 ) -> None:
-    """Write the ``terms`` (N, D) of rows ``z`` (N, D), and turn grouped outputs into slopes."""
-    cells = task.scratch(z.dtype, ROWS)
+    """Write the ``terms`` and ``cell_slopes`` (N, D) of rows ``z``. Outputs become slopes."""
+    cells, slopes = task.scratch(z.dtype, ROWS), task.scratch(z.dtype, ROWS)
     work = task.scratch(z.dtype, plan.output_rows.size, z.lanes)
     for group in loop(*task.share(out.shape[0])):
         first = group * ROWS
@@ -50,21 +56,24 @@ def score(
             for r in loop(count, step=z.lanes):
                 outputs = ColumnOutputs(grouped(out).part(group), plan.output_start[position], r)
                 with when(rule.kind == BERNOULLI):
-                    cells[r] = _bernoulli(outputs, cells.load(r))
+                    cells[r], slopes[r] = _bernoulli(outputs, cells.load(r))
                 with when(rule.kind == SOFTMAX):
-                    cells[r] = _softmax(outputs, cells.load(r), rule.logits)
+                    cells[r], slopes[r] = _softmax(outputs, cells.load(r), rule.logits), z.zeros()
                 if wide:
                     with when(rule.kind == MIXTURE):
-                        cells[r] = _mixture(outputs, cells.load(r), rule, work)
+                        cells[r], slopes[r] = _mixture(outputs, cells.load(r), rule, work)
             for r in loop(count):
                 terms[first + r, column] = cells[r]
+                if cell_slopes is not None:
+                    cell_slopes[first + r, column] = slopes[r]
 
 
-def _bernoulli(outputs: ColumnOutputs, x: Value) -> Value:
+def _bernoulli(outputs: ColumnOutputs, x: Value) -> tuple[Value, Value]:
     sign = 2 * x - 1
-    loss, slope = softplus(-sign * outputs.get(0))
+    logit = outputs.get(0)
+    loss, slope = softplus(-sign * logit)
     outputs.set(0, sign * slope)
-    return -loss
+    return -loss, 2 * logit * slope
 
 
 def _softmax(outputs: ColumnOutputs, x: Value, count: Any) -> Value:
@@ -79,7 +88,7 @@ def _softmax(outputs: ColumnOutputs, x: Value, count: Any) -> Value:
     return where(found > 0, chosen - top - log_total, -math.inf)
 
 
-def _mixture(outputs: ColumnOutputs, x: Value, rule: Any, work: Array) -> Value:
+def _mixture(outputs: ColumnOutputs, x: Value, rule: Any, work: Array) -> tuple[Value, Value]:
     terms = ColumnOutputs(work, 0, 0)  # type: ignore[arg-type]
     weighted = rule.logits > 0
     laplace = rule.laplace > 0
@@ -100,14 +109,16 @@ def _mixture(outputs: ColumnOutputs, x: Value, rule: Any, work: Array) -> Value:
     with when(weighted):
         top_logit, log_rest = _to_shares(outputs, rule.logits)
         log_weights.set(top_logit + log_rest)
+    location_slopes = Mutable(0, x.type)
     for k in loop(rule.components):
         share = terms.get(k)
         with when(weighted):
             outputs.set(k, share - outputs.get(k))
         for part in (rule.logits + k, rule.logits + rule.components + k):
             outputs.set(part, where(share == 0, 0, share * outputs.get(part)))
+        location_slopes += outputs.get(rule.logits + k)
     constant = where(laplace, math.log(2), 0.5 * math.log(2 * math.pi))
-    return top + log_total - log_weights - constant
+    return top + log_total - log_weights - constant, -location_slopes
 
 
 def _to_shares(terms: ColumnOutputs, count: Any) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .arrays import Array
 from .compiler import Kernel, KernelTask
 from .events import Events
-from .language import Value, loop, maximum, minimum
+from .language import Mutable, Value, loop, maximum, minimum, when
 from .records import ROWS, KernelPlan, grouped
 from .strips import vectors_for
 
@@ -63,6 +63,26 @@ def backward(task: KernelTask, plan: KernelPlan, events: Events, g: Array, gradi
             gradient.part(plan.output_rows[output]).clear()
         for slot, lane, at in _triangle(plan, strip):
             gradient[at] = by_slot[slot, lane]
+
+
+@Kernel
+def to_cells(task: KernelTask, plan: KernelPlan, weight: Array, g: Array, dz: Array) -> None:
+    """Add what passes back through ``weight`` (O, I) to the gradient (N, D) of the cells."""
+    g = grouped(g)
+    by_row = task.scratch(g.dtype, ROWS)
+    for group in loop(*task.share(g.shape[0])):
+        first = group * ROWS
+        for position in loop(plan.columns.size):
+            with when(plan.one_hot[position] == 0):
+                column = plan.input_rows[plan.input_start[position]]
+                total = Mutable(g.zeros(ROWS))
+                for output in loop(plan.output_start[position + 1], plan.output_rows.size):
+                    total += (
+                        g.load((group, output), ROWS) * weight[plan.output_rows[output], column]
+                    )
+                by_row[0] = total
+                for r in loop(minimum(ROWS, dz.shape[0] - first)):
+                    dz[first + r, plan.columns[position]] += by_row[r]
 
 
 def _strips(task: KernelTask, plan: KernelPlan, by_slot: Array) -> Iterator[OutputStrip]:

@@ -114,9 +114,8 @@ def _draw_cells(
 
 
 def _add_direct(out: Array, later: Any, weights: Array, value: Value) -> None:
-    """Add an input's direct terms to the outputs from ``later`` on. Earlier ones get zeros."""
+    """Add an input's direct terms to the outputs from ``later`` on."""
     lanes = 2 * out.lanes
-    aligned = minimum(later // lanes * lanes, weights.size)
-    for output, valid in vectors(aligned, weights.size, lanes):
+    for output, valid in vectors(minimum(later, weights.size), weights.size, lanes):
         term = value * weights.load(output, lanes, valid)
         out.store(output, out.load(output, lanes, valid) + term, valid)

@@ -83,7 +83,8 @@ class QuantisedColumns:
             spikes, logits = self._two_spikes(predicted.outputs, located.value)
             points = torch.cat([spikes, points])
             outputs = torch.cat([logits, outputs])
-        return Parameters.of(statistics, points, outputs, units, training).log_prob(located, units)
+        parameters = Parameters.of(statistics, points, outputs, units).truncated(training)
+        return parameters.log_prob(located, units)
 
     def _two_spikes(self, outputs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The points and logits (2, ..., C) of the spike on each value, and of all the others.

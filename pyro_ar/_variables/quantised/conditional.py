@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._tensors import entry, log_sum, pick, widened
-from ..conditional import Conditional, pooled
+from ..conditional import AT_ONCE, Condition, Conditional, last_short, pooled
 from ..families import LOGISTIC, Interval
 from ..mixture import Components, quadrature
 from ..noise import Uniforms
@@ -28,37 +28,33 @@ class Parameters(NamedTuple):
 
     points: Tensor  # (P, ...), the values with a point mass
     point_weights: Tensor  # (P, ...), logs
-    components: Components  # (2, K, ...), linear and ranked; weights are over the mass in range
-    whole: Interval  # (2, K, ...), that range in each component's own units
+    components: Components  # (2, K, ...), linear and ranked
+    whole: Interval  # (2, 1, ...), the variable's range on those two scales
 
     @classmethod
-    def of(
-        cls,
-        known: Statistics,
-        points: Tensor,
-        outputs: Tensor,
-        units: Units,
-        training: bool = False,
-    ) -> "Parameters":
-        """From the points (P, ...), and the outputs (M, ...) that begin with their logits.
-
-        A component far outside the range is an exponential tail within it, wherever it lies, so no
-        gradient would bring it back. In ``training`` it therefore loses most of its mass outside.
-        """
+    def of(cls, known: Statistics, points: Tensor, outputs: Tensor, units: Units) -> "Parameters":
+        """From the points (P, ...), and the outputs (M, ...) that begin with their logits."""
         count = (len(outputs) - len(points)) // 3
         spiked, spread, locations, raw = outputs.split([len(points), count, count, count])
         logits = torch.cat([spiked.masked_fill(points.isnan(), -math.inf), spread])
         point_weights, weights = logits.log_softmax(0).split([len(points), count])
         parts = weights, locations, F.softplus(raw) + SCALE_FLOOR
-        uncut = Components(*(part.unflatten(0, (2, count // 2)) for part in parts))
+        components = Components(*(part.unflatten(0, (2, count // 2)) for part in parts))
         batch = (None,) * (outputs.dim() - 1 - known.width.dim())
         whole = Bins(*(part[batch] for part in known.whole))
-        measured = uncut.measure(whole.on_both_scales(units, outputs.dtype))
-        within = LOGISTIC.log_mass(measured)
+        return cls(points, point_weights, components, whole.on_both_scales(units, outputs.dtype))
+
+    def truncated(self, training: bool = False) -> "Parameters":
+        """With each component's weight divided by its mass within the range, as masses need.
+
+        A component far outside the range is an exponential tail within it, wherever it lies, so no
+        gradient would bring it back. In ``training`` it therefore loses most of its mass outside.
+        """
+        within = LOGISTIC.log_mass(self.components.measure(self.whole))
         if training:
             within = within.clamp(min=LEAST_INSIDE)
-        cut = Components(uncut.log_weights - within, uncut.locations, uncut.scales)
-        return cls(points, point_weights, cut, measured)
+        log_weights = self.components.log_weights - within
+        return self._replace(components=self.components._replace(log_weights=log_weights))
 
     def log_masses(self, interval: Interval) -> Tensor:
         """Each component's share (2K, ...) of the mass of an interval."""
@@ -77,7 +73,7 @@ class Restricted(NamedTuple):
     """The part of some conditionals that lies in a range."""
 
     parts: Parameters
-    measured: Interval  # (2, K, ...), in each component's own units
+    interval: Interval  # (2, 1, ...), the range on both scales
     log_masses: Tensor  # (P + 2K, ...)
     first: Tensor  # the lowest value in the range
     last: Tensor
@@ -103,7 +99,8 @@ class QuantisedMixture(Conditional):
     def log_prob(self, x: Tensor) -> Tensor:
         x = torch.broadcast_tensors(widened(x), self.like)[0]
         statistics = self.statistics if x.dtype == self.grid.low.dtype else self.arrays.like(x)
-        return self._parts(x).log_prob(statistics.locate(x), self.units).to(self.outputs.dtype)
+        parts = self._parts(x).truncated()
+        return parts.log_prob(statistics.locate(x), self.units).to(self.outputs.dtype)
 
     def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
         return log_sum(self._restricted(low, high).log_masses, [0]).to(self.outputs.dtype)
@@ -111,17 +108,29 @@ class QuantisedMixture(Conditional):
     def icdf(self, q: Tensor) -> Tensor:
         return self.grid.nearest(widened(super().icdf(q))).to(self.outputs.dtype)
 
+    def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
+        if self.variable.count > 1 / torch.finfo(like.dtype).eps:
+            return super().search(reaches, like, tries)
+        before = torch.full_like(like, -1, dtype=torch.long)
+        bits = int(self.variable.count - 1).bit_length()
+        short = last_short(lambda steps: reaches(self._values(steps)), before, bits, tries)
+        return self._values(short + 1)
+
     def moments(self) -> tuple[Tensor, Tensor]:
         like = widened(self.like)
         few = self.variable.count <= SUMMED
         mean, variance = self._summed_moments(like) if few else self._integrated_moments(like)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
+    def _values(self, steps: Tensor) -> Tensor:
+        """Those so many places above the lowest."""
+        return self.grid.moved(self.grid.low.expand(steps.shape), steps)
+
     def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        steps = torch.arange(self.variable.count, device=like.device)
-        values = self.grid.moved(self.grid.low.expand(steps.shape), steps)
+        values = self._values(torch.arange(self.variable.count, device=like.device))
         values = values.reshape(-1, *[1] * like.dim())
-        log_probs = torch.cat([self.log_prob(block) for block in values.split(32)])
+        blocks = values.split(max(AT_ONCE // max(like.numel(), 1), 32))
+        log_probs = torch.cat([self.log_prob(block) for block in blocks])
         weights = (log_probs + self.statistics.locate(values).point_width.log()).softmax(0)
         return pooled(weights, values, 0.0)
 
@@ -151,22 +160,18 @@ class QuantisedMixture(Conditional):
 
     def _component_quantile(self, part: Restricted, component: Tensor, q: Tensor) -> Tensor:
         """The quantile ``q`` of one component (...) of each mixture, within a range."""
-
-        def own(tensor: Tensor) -> Tensor:
-            return entry(tensor.flatten(0, 1).movedim(0, -1), component)
-
-        deviate = LOGISTIC.draw_within(Interval(*map(own, part.measured)), q)
-        components = part.parts.components
-        z = own(components.locations) + own(components.scales) * deviate
         linear = component < self.variable.components
+        interval = Interval(*(end[0, 0].where(linear, end[1, 0]) for end in part.interval))
+        by_row = (tensor.flatten(0, 1).movedim(0, -1) for tensor in part.parts.components)
+        own = Components(*(entry(tensor, component) for tensor in by_row))
+        z = own.locations + own.scales * LOGISTIC.draw_within(own.measure(interval), q)
         x = self.units.restore(z).where(linear, self.statistics.unrank(z)[0])
         return self.grid.nearest(x.to(part.first.dtype)).clamp(part.first, part.last)
 
     def _unrestricted(self) -> Restricted:
         parts = self._parts(self.like)
-        spread = (parts.components.log_weights + LOGISTIC.log_mass(parts.whole)).flatten(0, 1)
-        spiked = parts.point_weights.expand(-1, *spread.shape[1:])
-        log_masses = torch.cat([spiked, spread])
+        log_masses = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)])
+        log_masses = log_masses.expand(-1, *self.like.shape)
         return Restricted(parts, parts.whole, log_masses, self.grid.low, self.grid.high)
 
     def _restricted(self, low: Tensor, high: Tensor) -> Restricted:
@@ -177,13 +182,12 @@ class QuantisedMixture(Conditional):
             empty = empty | (first == last)
         span = self.statistics.span(first, last.maximum(first))
         interval = span.on_both_scales(self.units, like.dtype)
-        parts = self._parts(low)
+        parts = self._parts(low).truncated()
         spiked = parts.point_weights.where(
             (low <= parts.points) & (parts.points <= high), -math.inf
         )
         spread = parts.log_masses(interval).masked_fill(empty, -math.inf)
-        measured = parts.components.measure(interval)
-        return Restricted(parts, measured, torch.cat([spiked, spread]), first, last)
+        return Restricted(parts, interval, torch.cat([spiked, spread]), first, last)
 
     def _parts(self, like: Tensor) -> Parameters:
         """The parameters, ready to broadcast against an argument."""

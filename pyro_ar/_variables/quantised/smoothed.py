@@ -83,7 +83,7 @@ def smoothed(variable: Quantised, conditional: Any, copies: Mapping[int, Tensor]
     slots = len(variable.partners)
     statistics = wide.statistics(outputs)
     values = statistics.points(outputs[:slots])
-    own = Parameters.of(statistics, values, outputs[slots:], units.unsqueeze(-1))
+    own = Parameters.of(statistics, values, outputs[slots:], units.unsqueeze(-1)).truncated()
     members = math.log(outputs.shape[-1])
     point_weights = log_sum(own.point_weights, [-1]) - members  # (P, ...)
     linear, ranked = (
