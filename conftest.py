@@ -18,7 +18,9 @@ gc.set_threshold(100_000)  # torch and Pyro hold so many objects that each colle
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(doctest_namespace, tmp_path):
+def _fresh_state(doctest_namespace, request):
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
-    doctest_namespace.update(ar=ar, pyro=pyro, torch=torch, tmp_path=tmp_path)
+    if isinstance(request.node, pytest.DoctestItem):
+        tmp_path = request.getfixturevalue("tmp_path")
+        doctest_namespace.update(ar=ar, pyro=pyro, torch=torch, tmp_path=tmp_path)

@@ -47,6 +47,11 @@ def take(x: Tensor, index: np.ndarray, dim: int = -1) -> Tensor:
     return x.index_select(dim, where)
 
 
+def thinned(rows: Tensor, most: int) -> Tensor:
+    """At most so many of the rows, evenly spaced."""
+    return rows[:: math.ceil(len(rows) / most)]
+
+
 def entry(values: Tensor, index: Tensor) -> Tensor:
     """``values[..., index]`` (...), with the leading dimensions broadcast."""
     shape = checks.broadcast("parameters and values", values.shape[:-1], index.shape)

@@ -59,7 +59,10 @@ class AnyOrderSolver:
         return self._terms(x, ~torch.eye(x.shape[-1], dtype=torch.bool, device=x.device))
 
     def marginals(self, cells: Cells, careful: bool) -> Callable[[int, Tensor], "ParticleMean"]:
-        """A function from a column and a mask of rows (N,) to that column's distribution."""
+        """A function from a column and a mask of rows (N,) to that column's distribution.
+
+        A ``careful`` answer may take more than ``particles``.
+        """
         given = self._given(cells, self._count(careful) if cells.regions else 1, EvenNoise(0))
         return functools.partial(self._marginal, given)
 

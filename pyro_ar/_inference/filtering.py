@@ -11,7 +11,7 @@ from .._variables import Noise, Uniforms
 from .proposal import LabelProposal
 from .query import Query
 from .sweeps import pieces, sweep_piece
-from .tempering import KEPT, effective_count, normalized, systematic
+from .tempering import KEPT, effective_count, normalized
 
 
 class WeightedCompletions(NamedTuple):
@@ -91,7 +91,7 @@ def _resample_uneven(particles: WeightedCompletions, noise: Noise, keep_first: b
         parent = choose(weight, noise.uniform(weight))
         parent[0] = 0
     else:
-        parent = systematic(weight, noise)
+        parent = noise.systematic(weight)
     particles.resample(row, parent)
 
 

@@ -19,7 +19,7 @@ from .moments import tally
 from .proposal import LabelProposal
 from .query import Query
 from .solver import Solution, Solver
-from .tempering import KEPT, systematic
+from .tempering import KEPT
 
 PARTICLES_PER_ROUND = 80  # so that one argument buys both more particles and more moves
 MAX_ROUNDS = 128  # of moves, which the default number of particles about reaches
@@ -158,7 +158,7 @@ def _rejuvenate(
             break
         own = noise.branch(done)
         if not done:
-            found.resample(row, systematic(found.weight[:, row], own.branch(-1)))
+            found.resample(row, own.branch(-1).systematic(found.weight[:, row]))
         target = Completions(query.select(row))
         state = target.score(target.spread(found.x[:, row], own.branch(-2)))
         tuning = Tuning.of(target, state.x, step_sizes[row])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import choose, log_mean, precise
+from .._tensors import log_mean, precise
 from .._variables import Noise
 from .metropolis import ScoredPoints, Target, Tuning, move
 
@@ -54,7 +54,7 @@ class Population:
 
     def resample(self, index: Tensor, noise: Noise) -> None:
         """Give some problems equal weights with the same mean, by systematic resampling."""
-        parent = systematic(self.weight[:, index], noise)
+        parent = noise.systematic(self.weight[:, index])
         self.state = self.state.updated(index, self.state.map(lambda part: part[parent, index]))
         self.ancestor[:, index] = self.ancestor[parent, index]
         self.log_weight[:, index] = self.log_evidence[index]
@@ -223,9 +223,3 @@ def normalized(log_weight: Tensor) -> Tensor:
 def effective_count(log_weight: Tensor) -> Tensor:
     """Kish's effective number (...) of weighted particles (P, ...); 0 if none is possible."""
     return log_weight.softmax(0).square().sum(0).reciprocal().nan_to_num(0)
-
-
-def systematic(weight: Tensor, noise: Noise) -> Tensor:
-    """The parents (P, R) that systematic resampling picks by weights (P, R)."""
-    steps = torch.arange(len(weight), device=weight.device)[:, None]
-    return choose(weight, (steps + noise.uniform(weight[:1])) / len(weight))

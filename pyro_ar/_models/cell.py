@@ -12,7 +12,7 @@ from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._tensors import widened
-from .._variables import Conditional, Noise, Uniforms, Variable
+from .._variables import Conditional, Noise, Variable
 
 
 class CellDistribution(TorchDistribution):
@@ -56,8 +56,7 @@ class CellDistribution(TorchDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():
             like = self._like.new_empty(self._extended_shape(torch.Size(sample_shape)))
-            uniforms = Uniforms(Noise().uniform(like), Noise().uniform(like))
-            return self._conditional.draw(uniforms).detach()
+            return self._conditional.draw(Noise().uniforms(like)).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = cell_value(self._label, self._variable, value, self._like, self._validate_args)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks as checks
+from .._tensors import thinned
 from .._variables import Real, Schema, Units, Variable
 from . import start
 from .base import Density, make_picklable, validating
 from .inputs import checked_contexts, checked_rows, require_context, require_finite
 from .objective import Objective
+from .parameters import keeping_frozen
 
 OPTIONAL = ("tails", "context_tails")  # buffers that only data with outliers brings
 FLOOR_ROWS = 1024  # in which to look for a column that others determine
@@ -159,10 +161,8 @@ class AutoregressiveModule(DensityModule):
             units = fit_units(sample.context, [Real()] * self.context_features)
             self.context_loc[:], self.context_scale[:], self.context_tails = units
             context = self._context(sample.context[: sample.training])
-        frozen = [(p, p.clone()) for p in self.parameters() if not p.requires_grad]
-        self._start(sample.x[: sample.training], context)
-        for parameter, value in frozen:
-            parameter.copy_(value)
+        with keeping_frozen(self):
+            self._start(sample.x[: sample.training], context)
         self._initial_checksum = None
         self._warn_of_floors(sample.x[: sample.training], context)
 
@@ -171,10 +171,9 @@ class AutoregressiveModule(DensityModule):
         floored = [column for column, variable in enumerate(schema) if variable.floor]
         if not floored:
             return
-        step = -(-len(x) // FLOOR_ROWS)
-        z = start.inliers(x[::step], self._units)
+        z = start.inliers(thinned(x, FLOOR_ROWS), self._units)
         inputs = schema.encode(z)
-        from_context = z[:, :0] if context is None else context[::step]
+        from_context = z[:, :0] if context is None else thinned(context, FLOOR_ROWS)
         for column in floored:
             cells = start.Column(schema.variables[column], z[:, column], self._units.column(column))
             earlier = inputs[:, self._floor_inputs(column)]

@@ -36,6 +36,15 @@ def shifted_bias(bias: Tensor, context: Tensor | None, context_weight: Tensor | 
 
 
 @contextlib.contextmanager
+def keeping_frozen(module: nn.Module) -> Iterator[None]:
+    """Undo whatever is written to a module's frozen parameters."""
+    frozen = [(p, p.clone()) for p in module.parameters() if not p.requires_grad]
+    yield
+    for parameter, value in frozen:
+        parameter.copy_(value)
+
+
+@contextlib.contextmanager
 def drawing_from(noise: Noise) -> Iterator[None]:
     """Let the modules that this thread builds draw from ``noise``, and not the global stream."""
     token = _generator.set(noise.generator)

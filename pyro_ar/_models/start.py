@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
+from .._tensors import thinned
 from .._variables import Schema, Units, Variable
 from .._variables.units import UNSCALED
 
@@ -76,7 +77,7 @@ def least_squares(column: Column, inputs: Tensor) -> Line | None:
     complete = usable & ~inputs.isnan().any(-1)
     if complete.sum() >= AMPLE_ROWS_PER_REGRESSOR * (width + 2):
         usable = complete
-    chosen = usable.nonzero()[:: -(-int(usable.sum()) // MAX_ROWS), 0]
+    chosen = thinned(usable.nonzero()[:, 0], MAX_ROWS)
     design = inputs[chosen].cpu().double()
     target = column.z[chosen].cpu().double()
     mean = design.nanmean(0).nan_to_num()

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to, transforms
 
+from .._variables.quantised.grid import ROUNDING
 from .._variables.support import RowSupport
 
 
@@ -68,7 +69,7 @@ class Values(constraints.Constraint):
 
 def is_same(a: Tensor, b: Tensor) -> Tensor:
     """Whether numbers are equal but for the rounding of float32, in which a user may give one."""
-    return (a - b).abs() <= 2.0**-22 * a.abs()
+    return (a - b).abs() <= ROUNDING * a.abs()
 
 
 class Counts(constraints.integer_interval):

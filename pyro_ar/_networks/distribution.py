@@ -19,7 +19,7 @@ from .._inference.posterior import posterior
 from .._models.base import Autoregressive, from_chain
 from .._models.cell import CellDistribution, cell_value
 from .._models.sites import RowSites
-from .._variables import Noise, Uniforms
+from .._variables import Noise
 from .chain import NetworkChain
 from .counterfactual import counterfactual
 from .node import FixedNode, Node, NodeFamily
@@ -123,11 +123,8 @@ class BayesianNetwork(Autoregressive):
         noise = Noise()
         assigned = like.new_full((*sample_shape, *shape, len(self.names)), math.nan)
         for column in self._by_column("do", do):
-            blank = assigned[..., column]
-            uniforms = Uniforms(noise.uniform(blank), noise.uniform(blank))
-            assigned[..., column] = (
-                intervened._chains[0].nodes[column].conditional([]).draw(uniforms)
-            )
+            conditional = intervened._chains[0].nodes[column].conditional([])
+            assigned[..., column] = conditional.draw(noise.uniforms(assigned[..., column]))
 
         factual = rows.to(like.dtype)
         found = counterfactual(self._chains[0], factual, assigned, noise)
@@ -148,12 +145,12 @@ class BayesianNetwork(Autoregressive):
     def _intervened(self, column: int, value: Any) -> tuple[Node, torch.Size]:
         """The node that ``do`` puts in a column, and its batch shape."""
         variable = self._schema.variables[column]
+        label = self._schema.label(column)
         if isinstance(value, Delta):
             value = value.v
         if isinstance(value, Distribution):
-            label = self._schema.label(column)
             return soft_node(label, variable, value, self._joint.like), value.batch_shape
-        value = self._value(column, value, True)
+        value = cell_value(label, variable, value, self._joint.like)
         return FixedNode(NodeFamily(variable), value), value.shape
 
     def _by_column(self, argument: str, values: Mapping[str, Any]) -> dict[int, Any]:
@@ -162,7 +159,3 @@ class BayesianNetwork(Autoregressive):
                 f"{argument} must map node names to values, found {type(values).__name__}"
             )
         return {self._schema.column(name): value for name, value in values.items()}
-
-    def _value(self, column: int, value: Any, validate: bool) -> Tensor:
-        variable = self._schema.variables[column]
-        return cell_value(self._schema.label(column), variable, value, self._joint.like, validate)

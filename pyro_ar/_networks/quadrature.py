@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._tensors import entry, log_sum
-from .._variables.conditional import pooled
+from .._variables.conditional import last_short, pooled
 from . import scalar
 
 CELLS = 2048  # which makes the interpolated CDF good to about 1e-5
@@ -204,8 +204,9 @@ def _cell_of(cumulative: Tensor, q: Tensor) -> Tensor:
     This bisects, since ``searchsorted`` would copy a batch of CDFs for each ``q``.
     """
     cells = cumulative.shape[-1] - 1
-    cell = torch.zeros_like(q, dtype=torch.long)
-    for bit in reversed(range(cells.bit_length())):
-        trial = (cell + 2**bit).clamp(max=cells - 1)
-        cell = trial.where(entry(cumulative, trial) < q, cell)
-    return cell
+
+    def reaches(edge: Tensor) -> Tensor:
+        return ~(entry(cumulative, edge.clamp(max=cells)) < q)
+
+    first = torch.zeros_like(q + cumulative[..., 0], dtype=torch.long)
+    return last_short(reaches, first, (cells - 1).bit_length()).clamp(max=cells - 1)

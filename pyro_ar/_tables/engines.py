@@ -1,7 +1,6 @@
-"""What a table asks of its model, and how any model answers through ``posterior``'s solvers."""
+"""How a table with a graph answers questions, through ``posterior``'s solvers."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,40 +20,15 @@ from .column import ColumnDistribution
 Marginals = Callable[[int, Tensor], ColumnDistribution]  # of a column, in some of the rows
 
 
-class Engine(ABC):
-    """Answers about N rows (N, D), with NaN in their unknown cells. Only ``sample`` is random."""
+class Inference:
+    """The methods of ``AnyOrderSolver``, which describes them, for a model with one order.
+
+    Unknown cells are summed out, or estimated with particles.
+    """
 
     def __init__(self, d: Density, particles: int) -> None:
         self.joint = joint_of(d)
         self.particles = particles
-
-    @abstractmethod
-    def scores(self, x: Tensor) -> Tensor:
-        """The log-probability (N,) of each row's known cells."""
-
-    @abstractmethod
-    def given_earlier(self, x: Tensor) -> Tensor:
-        """Each known cell's share (N, D) of that, and 0 for the others."""
-
-    @abstractmethod
-    def given_others(self, x: Tensor) -> Tensor:
-        """Each known cell's log-probability (N, D) given all the other known ones."""
-
-    @abstractmethod
-    def marginals(self, cells: Cells, careful: bool) -> Marginals:
-        """Each column's distribution. A ``careful`` answer may take more than ``particles``."""
-
-    @abstractmethod
-    def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
-        """The probability (N,) that each row's cells lie in these regions."""
-
-    @abstractmethod
-    def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
-        """Complete rows (count, N, D)."""
-
-
-class Inference(Engine):
-    """For a model with one order: unknown cells are summed out, or estimated with particles."""
 
     def scores(self, x: Tensor) -> Tensor:
         solvers = evidence_solvers(Sampler(self.particles))

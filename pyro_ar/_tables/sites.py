@@ -20,7 +20,7 @@ from .._models.parameters import drawing_from
 from .._models.sites import RowSites, startable
 from .._models.supports import Standardized, Values, is_same
 from .._tensors import log_sum
-from .._variables import Noise, Uniforms, Units, Variable
+from .._variables import Noise, Units, Variable
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
 from .._variables.quantised.smoothed import Smoothed, smoothed, unrounded
@@ -77,8 +77,7 @@ class TableSites(RowSites):
             return self._sample_number(column, variable, earlier, obs)
         conditional, shape = self.conditional(column, earlier)
         grid = variable.statistics(self.joint.like).grid
-        steps = torch.arange(variable.count, device=grid.low.device)
-        values = grid.moved(grid.low.expand(steps.shape), steps)
+        values = grid.numbered(torch.arange(variable.count, device=grid.low.device))
         points = values.reshape(-1, *[1] * len(shape))
         logits = conditional.log_mass_between(points, points).movedim(0, -1).expand(*shape, -1)
         site = FewNumbers(self.label(column), Values(values), Categorical(logits=logits))
@@ -134,7 +133,7 @@ class SmoothNumber(TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         like = self._parts.log_shares.new_empty(self._extended_shape(torch.Size(sample_shape)))
-        return self._parts.draw(Uniforms(Noise().uniform(like), Noise().uniform(like))).detach()
+        return self._parts.draw(Noise().uniforms(like)).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = as_number(self._label, value, self._parts.log_shares)

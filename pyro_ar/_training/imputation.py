@@ -8,6 +8,7 @@ completed its own rows at every step would drift wherever most cells are missing
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 from .._variables import Noise
@@ -27,7 +28,7 @@ def in_two_stages(search: Callable[[list[Task]], FitResult], tasks: list[Task]) 
     completing = functools.partial(_completed, copy.deepcopy(learner))
     train = task.train.changed(functools.partial(completing, Noise(task.noise.next_seed())))
     valid = task.valid and task.valid.changed(lambda batch: completing(Noise(0), batch))
-    epochs = -(-task.epochs // 2)
+    epochs = math.ceil(task.epochs / 2)
     second = search([task._replace(train=train, valid=valid, l1=first.l1, epochs=epochs)])
     return FitResult(
         train_nll=first.train_nll + second.train_nll,

@@ -14,6 +14,7 @@ from .._inference.solver import Solver
 from .._models.joint import Joint
 from .._models.module import Sample, fit_units
 from .._models.objective import Marginal
+from .._tensors import thinned
 from .._variables import Noise
 from .learner import Learner
 from .process_group import ProcessGroup
@@ -51,9 +52,8 @@ class RobustLoss(NamedTuple):
         if not learner.schema.any_scaled:
             return None
         log_scales = fit_units(sample.x, learner.schema.variables).scale.log()
-        step = -(-len(sample.x) // SPREAD_ROWS)
-        cells = Cells(sample.x[::step])
-        context = None if sample.context is None else sample.context[::step]
+        cells = Cells(thinned(sample.x, SPREAD_ROWS))
+        context = None if sample.context is None else thinned(sample.context, SPREAD_ROWS)
         losses = Validator(learner).losses(Batch(cells, context, None, None), Noise(0), None)
         return cls.above(losses, cells, log_scales)
 

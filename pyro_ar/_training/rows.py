@@ -113,7 +113,7 @@ class Rows:
             return (batch for _ in range(repeats) for batch in self._batches(None, group))
         # Equal sizes, since Adam would take a full step on a last batch of one row.
         count = self.count * repeats
-        steps = max(min(-(-count // size), count // group.size), 1)
+        steps = max(min(math.ceil(count / size), count // group.size), 1)
         order = torch.cat([noise.permutation(self.count) for _ in range(repeats)])
         return self._batches(self.index[order].tensor_split(steps), group)
 

@@ -1,5 +1,6 @@
 """One run of descent: its rows, and the options of ``fit`` with their defaults filled in."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,8 +51,8 @@ def tasks_of(
     rows = train.count
     batch_size = _count("batch_size", batch_size, objective.batch_size(rows))
     repeats = max(round(objective.least_rows_in_an_epoch / rows), 1)
-    steps = -(-rows * repeats // batch_size)
-    affordable = min(objective.max_epochs, -(-objective.steps(rows) // steps))
+    steps = math.ceil(rows * repeats / batch_size)
+    affordable = min(objective.max_epochs, math.ceil(objective.steps(rows) / steps))
     lr = learner.default_lr() if lr is None else checks.non_negative("lr", lr)
     if lr == 0:
         raise ValueError("lr must be positive, found 0")
@@ -67,7 +68,7 @@ def tasks_of(
         lr=lr,
         weight_decay=checks.non_negative("weight_decay", weight_decay),
         l1=0.0,
-        patience=_count("patience", patience, max(2, -(-objective.patience_steps // steps))),
+        patience=_count("patience", patience, max(2, math.ceil(objective.patience_steps / steps))),
         progress=progress,
     )
 

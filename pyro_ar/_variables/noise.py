@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .._tensors import choose
+
 
 class Uniforms(NamedTuple):
     """All the randomness of one draw for each of some cells (...), as numbers in [0, 1)."""
@@ -57,6 +59,15 @@ class Noise:
         return torch.rand(shape, generator=self.generator, dtype=dtype, device="cpu").expand(
             like.shape
         )
+
+    def uniforms(self, like: Tensor) -> Uniforms:
+        """The two numbers that a draw of each entry of ``like`` takes."""
+        return Uniforms(self.uniform(like), self.uniform(like))
+
+    def systematic(self, weight: Tensor) -> Tensor:
+        """The parents (P, R) that systematic resampling picks by weights (P, R)."""
+        steps = torch.arange(len(weight), device=weight.device)[:, None]
+        return choose(weight, (steps + self.uniform(weight[:1])) / len(weight))
 
     def permutation(self, count: int) -> Tensor:
         """A shuffled ``arange(count)`` on the CPU."""

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyro_ar._variables import Region, Schema, Uniforms, Units
+from pyro_ar._variables.averaged import Averaged
 from pyro_ar._variables.pooled import Pooled
 from pyro_ar._variables.quantised import infer_quantised
 from pyro_ar._variables.quantised.batched import QuantisedColumns
@@ -103,6 +104,17 @@ def test_masses_moments_and_quantiles_agree_with_a_listing(name):
     levels = number([0.03, 0.5, 0.9])
     expected = points[torch.searchsorted(masses.cumsum(0), levels)]
     assert_close(d.icdf(levels), expected, rtol=0, atol=0 if name in ROUNDED else 0.02 * std)
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+@pytest.mark.parametrize("count", [1, 40, 3000])  # which take one round, several, and bisection
+def test_the_quantiles_of_a_mean_of_members_are_those_of_a_listing(name, count):
+    parts = conditional(name, rows=(3,))
+    d = Averaged(parts, number([0.2, 0.3, 0.5]).log())
+    points = listing(name)[0]
+    cdf = d.log_mass_between(points, points).exp().cumsum(0)
+    levels = torch.rand(count, dtype=torch.float64)
+    assert torch.equal(d.icdf(levels), points[torch.searchsorted(cdf, levels)])
 
 
 @pytest.mark.parametrize("name", COLUMNS)

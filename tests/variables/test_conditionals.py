@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._variables import Conditional, Noise, Region, Uniforms, Units
-from pyro_ar._variables.conditional import Blend
+from pyro_ar._variables.conditional import Blend, least
 
 from .. import reference
 
@@ -194,3 +194,11 @@ def test_a_point_mass_beside_a_density_needs_only_its_masses():
     assert stats.kstest(x[x != 0], stats.truncexpon(1).cdf).pvalue > 1e-3
     both = Region(number(-1), number(9), number([0, 1]), torch.tensor([True, True]))
     assert Rain().log_mass(both).exp().item() == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("dtype, width", [(torch.float32, 32), (torch.float64, 64)])
+@given(data=st.data(), tries=st.integers(0, 5000))
+def test_a_search_lands_exactly_on_a_jump(dtype, width, data, tries):
+    finite = st.floats(allow_nan=False, allow_infinity=False, width=width)
+    jumps = torch.tensor(data.draw(st.lists(finite, min_size=1, max_size=3)), dtype=dtype)
+    assert torch.equal(least(lambda x: x >= jumps, jumps, tries), jumps)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import linear, take
+from ..._tensors import linear, take, thinned
 
 MAX_LINKED = 32  # columns of a shared network: each row's solve costs the cube of their number
 MAX_CANDIDATES = 2048  # the columns among which those are chosen
@@ -174,4 +174,4 @@ def _loosened(covariance: Tensor, share: float) -> Tensor:
 
 
 def some_rows(z: Tensor) -> Tensor:
-    return z[:: -(-len(z) // MAX_ROWS)].cpu().double()
+    return thinned(z, MAX_ROWS).cpu().double()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import constant, take
+from ..._tensors import constant, take, thinned
 from ..._variables import Schema
 from ..._variables.quantised import Quantised
 from ..._variables.scales import frequent_value
@@ -26,7 +26,7 @@ RIDGE = 3.0  # a few rows' worth, on standardised inputs
 def encodable_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
     """Evenly spaced rows, whose inputs fit in memory."""
     limit = max(MAX_INPUTS // chain.input_loc.shape[-1], MIN_ROWS)
-    return x[:: -(-len(x) // limit)]
+    return thinned(x, limit)
 
 
 def input_units(chain: OrderlessChain, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
 
     It compares the median leave-one-out error of a ridge regression with that of the median.
     """
-    x = encodable_rows(chain, x[:: -(-len(x) // REGRESSED_ROWS)])
+    x = encodable_rows(chain, thinned(x, REGRESSED_ROWS))
     known = ~x.isnan()
     z = chain.own_units(chain.columns()).standardize(x).cpu().double()
     features = chain.features(x, known, chain.normals(x, known)).cpu()

@@ -119,7 +119,7 @@ class OrderlessNADEModule(AutoregressiveModule):
         schema = self._schema
         size = len(schema)
         contexts = self.context_features
-        gates = -(-hidden // 2)
+        gates = math.ceil(hidden / 2)
         members = () if self.shared and self.members == 1 else (self.members,)
         networks = members if self.shared else (self.members, size)
         checks.fits("a weight", *members, schema.outputs, max(hidden, contexts))  # before any draw

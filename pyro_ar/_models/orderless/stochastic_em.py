@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._evidence import Cells
 from ..._tensors import choose, log_mean, responsibility
-from ..._variables import Conditional, Noise, Uniforms
+from ..._variables import Conditional, Noise
 from ..any_order import WeightedRows
 from .chain import OrderlessChain
 
@@ -47,7 +47,7 @@ def fill(chain: OrderlessChain, cells: Cells, joint: Tensor, passes: int, noise:
         predicted = chain.select(x.shape[:1], rows).predict_all(part, ~part.isnan())
         for picked in predicted.picked(turn[rows] == current):
             conditional = picked.conditional
-            drawn = conditional.draw(_uniforms(conditional.like, noise))
+            drawn = conditional.draw(noise.uniforms(conditional.like))
             x[rows[picked.rows], picked.columns] = drawn
             log_probs[rows[picked.rows], picked.columns] = conditional.log_prob(drawn)
     return Filled(x, log_probs)
@@ -65,13 +65,9 @@ def _fill_regions(chain: OrderlessChain, cells: Cells, noise: Noise) -> Filled:
 
     # One such cell is drawn exactly. With more, a later range is evidence on an earlier cell.
     copies = WeightedRows.copies(cells.known, COPIES if restricted.sum(-1).max() > 1 else 1)
-    drawn = copies.within(cells.regions, predict, _uniforms(copies.x, noise))
+    drawn = copies.within(cells.regions, predict, noise.uniforms(copies.x))
     chosen = choose(responsibility(drawn.log_weights), noise.uniform(drawn.log_weights[:1]))[0]
     rows = torch.arange(count, device=chosen.device)
     within = drawn.log_probs[chosen, rows] - log_mean(drawn.log_weights)
     each = (within / restricted.sum(-1)).nan_to_num(math.inf, math.inf)
     return Filled(drawn.x[chosen, rows], each[:, None].where(restricted, 0))
-
-
-def _uniforms(like: Tensor, noise: Noise) -> Uniforms:
-    return Uniforms(noise.uniform(like), noise.uniform(like))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import choose, log_sum
+from ..._tensors import log_sum
 from ..._variables import Noise
 from .network import Network, State, Stretch
 
@@ -55,7 +55,7 @@ def filter_holes(network: Network, steps: Stretch, particles: int, noise: Noise)
             terms = torch.cat([terms, later], -2)
         terms = terms.where(counted[:, :, gap:stop], 0).sum(-1)  # (B, K, steps)
         log_evidence.append(mixed_in_turn(terms))
-        ancestors = _resample(terms.sum(-1), noise)
+        ancestors = noise.systematic(terms.sum(-1).nan_to_num().softmax(-1).T).T
         state = state.pick(ancestors)
         draws = drawn.squeeze(2).mT[x[:, gap].isnan()]
         generations.append(Generation(gap, draws, ancestors))
@@ -66,14 +66,6 @@ def mixed_in_turn(terms: Tensor) -> Tensor:
     """The log-conditionals (..., n) of a uniform mixture, from those (..., K, n) of its parts."""
     before = F.pad(terms[..., :-1], (1, 0)).cumsum(-1).nan_to_num(math.nan)  # finite, if impossible
     return log_sum(before.log_softmax(-2) + terms, [-2])
-
-
-def _resample(log_weights: Tensor, noise: Noise) -> Tensor:
-    """Systematic resampling (B, K), which keeps every particle where their weights are equal."""
-    count = log_weights.shape[-1]
-    offsets = torch.arange(count, device=log_weights.device).unsqueeze(-1)
-    levels = (offsets + noise.uniform(log_weights[:, 0])) / count
-    return choose(log_weights.nan_to_num().softmax(-1).T, levels).T
 
 
 def _trace_back(x: Tensor, generations: list[Generation], noise: Noise) -> Tensor:

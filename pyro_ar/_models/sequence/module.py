@@ -18,7 +18,7 @@ from ..module import fit_units
 from ..nade import MAX_DEFAULT_DIRECT
 from ..nade_chain import NADEChain
 from ..objective import Objective
-from ..parameters import weight
+from ..parameters import keeping_frozen, weight
 from ..series import Series, SeriesModule, Windows, checked_series, checked_steps, present_steps
 from .differencing import Differencing, Past
 from .distribution import RecurrentNADE
@@ -147,10 +147,8 @@ class SequenceModule(SeriesModule):
             units = fit_units(series.context, [Real()] * self.context_features)
             self.context_loc[:], self.context_scale[:], self.context_tails = units
             self.context_by_step = self.context_by_step or series.context_by_step
-        frozen = [(p, p.clone()) for p in self.parameters() if not p.requires_grad]
-        self._start_from(series)
-        for parameter, value in frozen:
-            parameter.copy_(value)
+        with keeping_frozen(self):
+            self._start_from(series)
         self._initial_checksum = None
 
     def _start_from(self, series: Series) -> None:

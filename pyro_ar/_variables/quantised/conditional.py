@@ -113,8 +113,8 @@ class QuantisedMixture(Conditional):
             return super().search(reaches, like, tries)
         before = torch.full_like(like, -1, dtype=torch.long)
         bits = int(self.variable.count - 1).bit_length()
-        short = last_short(lambda steps: reaches(self._values(steps)), before, bits, tries)
-        return self._values(short + 1)
+        short = last_short(lambda steps: reaches(self.grid.numbered(steps)), before, bits, tries)
+        return self.grid.numbered(short + 1)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         like = widened(self.like)
@@ -122,12 +122,8 @@ class QuantisedMixture(Conditional):
         mean, variance = self._summed_moments(like) if few else self._integrated_moments(like)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
-    def _values(self, steps: Tensor) -> Tensor:
-        """Those so many places above the lowest."""
-        return self.grid.moved(self.grid.low.expand(steps.shape), steps)
-
     def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        values = self._values(torch.arange(self.variable.count, device=like.device))
+        values = self.grid.numbered(torch.arange(self.variable.count, device=like.device))
         values = values.reshape(-1, *[1] * like.dim())
         blocks = values.split(max(AT_ONCE // max(like.numel(), 1), 32))
         log_probs = torch.cat([self.log_prob(block) for block in blocks])

@@ -58,6 +58,10 @@ class Grid(NamedTuple):
         index = (self._index(values) + steps).clamp(0, self.values.shape[-1] - 1)
         return at(self.values, index).minimum(self.high).where(self.listed > 0, moved)
 
+    def numbered(self, places: Tensor) -> Tensor:
+        """The values of one column that lie so many places above its lowest."""
+        return self.moved(self.low.expand(places.shape), places)
+
     def bins(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest number that round to each value."""
         start = values - self.step / 2
