@@ -5,17 +5,17 @@ FLOORS ?= .venv-floors
 # One thread a worker. glibc keeps freed memory, since taking it back at every step is slow.
 TESTING := OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=1000000000
 
-.PHONY: demo test environments lint docs wheel floors
+.PHONY: demo test slow-tests lint docs wheel floors
 
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
 
 test: $(READY)
-	$(TESTING) $(BIN)/pytest -q -n 2 --dist worksteal -m "not environment"
+	$(TESTING) $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# Other installations, processors, threads, forks, torchrun and torch.compile.
-environments: $(READY)
-	$(TESTING) $(BIN)/pytest -q -n 2 -m environment
+# The longest fits; other installations, processors, threads and forks; torchrun and torch.compile.
+slow-tests: $(READY)
+	$(TESTING) $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

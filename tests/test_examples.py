@@ -21,6 +21,7 @@ NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 # A reduced example trains a poor model and asks with few particles.
 @pytest.mark.filterwarnings("ignore:the effective sample size")
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_example(example, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(example.parent)
     monkeypatch.setattr(sys, "argv", [example.name, "--quick", "--output", str(tmp_path)])

@@ -201,6 +201,7 @@ def rare_causes(kind, bystanders):
 @pytest.mark.parametrize(
     "kind", ["one", "rivals", "in doubt", "through a mediator", "only together"]
 )
+@pytest.mark.slow
 def test_rare_causes_among_many_bystanders(kind, bystanders):
     d, evidence, truth = rare_causes(kind, bystanders)
     p = ar.posterior(d, evidence, particles=2000)

@@ -111,6 +111,7 @@ def test_strongly_coupled_models(kind, exact, request):
 
 
 @pytest.mark.parametrize("make", [chain, centred_chain])
+@pytest.mark.slow
 def test_a_chain_against_forward_backward(make):
     d = make()
     evidence = torch.stack(
@@ -127,6 +128,7 @@ def test_a_chain_against_forward_backward(make):
 
 @pytest.mark.filterwarnings("ignore:the effective sample size")
 @pytest.mark.parametrize("particles", [32, 400])  # without moves, and with some
+@pytest.mark.slow
 def test_ess_does_not_overstate(particles):
     d = centred_chain()
     evidence = torch.randint(2, (64,)).float()

@@ -73,6 +73,7 @@ def test_any_variables_order_and_batch_shapes(data, variables, H):
 
 
 @pytest.mark.parametrize("context_features", [0, 2])
+@pytest.mark.slow
 def test_gradcheck_in_the_parameters(name, path, context_features):
     module = build(name, context_features=context_features).double()
     context = torch.randn(3, 2) if context_features else None

@@ -103,6 +103,7 @@ def test_a_binary_column_that_is_missing_where_another_is_high():
     assert abs(d.given(torch.tensor([NAN, 1])).mean[0] - both / ones) < 0.03
 
 
+@pytest.mark.slow
 def test_a_curved_column_that_is_missing_where_another_is_high():
     first = torch.randn(2000)
     complete = torch.stack([first, 2 * first.relu() + 0.3 * torch.randn(2000)], -1)

@@ -183,6 +183,7 @@ CURVED = [("dose", "level"), ("dose", "outcome"), ("level", "outcome")]
 
 
 @pytest.mark.parametrize("kind", ["additive", "multiplicative"])
+@pytest.mark.slow
 def test_a_fitted_network_recovers_the_true_counterfactuals(kind):
     module = ar.BayesianNetworkModule(
         dict.fromkeys(["dose", "level", "outcome"], ar.Real()), CURVED

@@ -308,6 +308,7 @@ def nuts(model):
     return mcmc.get_samples()
 
 
+@pytest.mark.slow
 def test_nuts_with_an_rnade_prior():
     prior, mean, covariance = gaussian_prior()
     z = nuts(noisy_copy(prior))["z"]
@@ -315,6 +316,7 @@ def test_nuts_with_an_rnade_prior():
     assert_close(z.T.cov(), covariance, atol=0.15, rtol=0)
 
 
+@pytest.mark.slow
 def test_nuts_over_fvsbn_weights():
     x = torch.tensor([[1.0, 1]] * 9 + [[1, 0], [0, 0]])
 
@@ -561,7 +563,7 @@ def test_torch_func_transforms(name):
 
 
 @pytest.mark.parametrize("name", ["fvsbn", "mixed", "rnade"])
-@pytest.mark.environment
+@pytest.mark.slow
 def test_torch_compile(name):
     module = build(name, ORDER)
     x = module().sample((3,))

@@ -113,6 +113,7 @@ def test_covering_subsamples_count_every_cell_once(sizes):
     assert_close(total, 10 + cells.mean())
 
 
+@pytest.mark.slow
 def test_a_regression_with_vague_priors_that_does_not_broadcast(tmp_path):
     model = regression(LINES["_by_vmap"])
     result = fit_guide(model, guide := ar.AutoNADE(model))
@@ -135,6 +136,7 @@ def test_a_regression_with_vague_priors_that_does_not_broadcast(tmp_path):
     assert_close(ar.AutoNADE(model).median(), median)
 
 
+@pytest.mark.slow
 def test_unequal_modes_a_label_and_a_count():
     def model():
         sign = pyro.sample("sign", dist.Bernoulli(0.3))

@@ -306,6 +306,7 @@ def assert_unbiased(model, guide, **options):
 
 @both_modes
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.slow
 def test_mean_is_the_exact_gradient(setting, vectorize):
     assert_unbiased(*setting(), num_particles=2, vectorize_particles=vectorize)
 

@@ -120,7 +120,7 @@ def test_the_fused_path_serves_scores_gradients_and_samples(name, fused_only):
 
 
 @pytest.mark.parametrize("hidden", [20, 300])  # threads share the rows, and then the hidden units
-@pytest.mark.environment
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_threads(threads, hidden):
     module = randomize(ar.NADEModule(MIXED * 10, hidden=hidden), 0.03).double()
     x = module().sample((300,))
@@ -159,7 +159,7 @@ def test_no_path_saves_rows_by_variables_by_hidden_units(path, variables):
     assert 0 < sum(saved.values()) < 200 * 400 * 100 * 4 / 4
 
 
-@pytest.mark.environment
+@pytest.mark.slow
 def test_importing_changes_no_global_state_and_loads_nothing_heavy():
     run("""
         import sys, pyro, torch
@@ -173,7 +173,7 @@ def test_importing_changes_no_global_state_and_loads_nothing_heavy():
     """)
 
 
-@pytest.mark.environment
+@pytest.mark.slow
 def test_another_processor_and_width_with_nowhere_to_cache(tmp_path):
     run(
         """
@@ -213,7 +213,7 @@ def score_in_worker(x):
     return [g.sum().item() for g in gradients(module().log_prob(x).sum(), module)]
 
 
-@pytest.mark.environment
+@pytest.mark.slow
 def test_forked_and_spawned_workers():
     run("""
         import multiprocessing, joblib, torch

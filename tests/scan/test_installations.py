@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from .scenes import forked
 
 pytestmark = [
-    pytest.mark.environment,
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="the scenes need fork"),
 ]
 

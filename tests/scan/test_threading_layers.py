@@ -156,7 +156,7 @@ def play(scene, layer):
     scene(layer)
 
 
-@pytest.mark.environment
+@pytest.mark.slow
 def test_every_layer_survives_threads_and_forks():
     subprocess.run(
         [sys.executable, "-m", __name__],

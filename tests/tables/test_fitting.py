@@ -19,6 +19,7 @@ def rng():
 
 
 @parametrize_with_checks([quick(hidden=2)])
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     """None is excused. That of the array API skips itself unless SciPy's is switched on."""
     check(estimator)
@@ -64,6 +65,7 @@ def test_a_cell_that_often_equals_another_is_copied_exactly(rng, digits):
     assert (rows.paid == rows.billed).mean() == pytest.approx(0.4, abs=0.1) and 0.2 < chance < 0.7
 
 
+@pytest.mark.slow
 def test_holes_that_depend_on_another_column_leave_no_bias(rng):
     age, noise = rng.normal(size=(2, 1500))
     pay = age + 0.5 * noise

@@ -24,6 +24,7 @@ def clinic(network):
 
 
 @pytest.mark.parametrize("network", [False, True])
+@pytest.mark.slow
 def test_columns_are_ranked_by_their_information(network):
     """The model's pairs are nearly normal, so their correlation gives it roughly."""
     table = clinic(network)

@@ -152,6 +152,7 @@ def test_every_name_survives(tmp_path):
     network=st.booleans(),
     holes=st.booleans(),
 )
+@pytest.mark.slow
 def test_any_table_survives(tmp_path_factory, kinds, names, zone, network, holes):
     df = pd.concat([COLUMNS[kind](zone) for kind in kinds], axis=1).set_axis(names, axis=1)
     df = df.reindex(range(len(df) + holes))

@@ -34,6 +34,7 @@ def test_groups_are_told_apart_and_keep_their_spread(rng):
     assert rows.x[rows.g == "a"].between(-3.6, 4.4).mean() == pytest.approx(asked, abs=0.05)
 
 
+@pytest.mark.slow
 def test_groups_keep_unequal_spreads_in_a_question(rng):
     g = rng.integers(3, size=300)
     df = pd.DataFrame({"g": np.array(list("abc"))[g]})
@@ -50,6 +51,7 @@ def penguins():
     return df, fit(df)
 
 
+@pytest.mark.slow
 def test_a_label_follows_two_cells_that_tell_little_apart():
     """Among Adelies the heavy ones are male, and among Gentoos the light ones are female."""
     df, table = penguins()
@@ -59,6 +61,7 @@ def test_a_label_follows_two_cells_that_tell_little_apart():
     assert np.abs(table.query("sex", rows).male - expected).mean() < 0.08
 
 
+@pytest.mark.slow
 def test_a_label_alone_gives_its_groups_own_mean_and_the_spread_within_groups():
     """Though the other numbers, when they are known, leave the label little to say."""
     df, table = penguins()
@@ -81,12 +84,14 @@ def tides():
     return df, fit(df)
 
 
+@pytest.mark.slow
 def test_a_curve_is_learned():
     hours = np.linspace(1, 23, 23)
     answer = tides()[1].query("tide", pd.DataFrame({"hour": hours}), quantiles=[])
     assert np.abs(answer["mean"] - np.cos(hours / 2)).mean() < 0.06 and answer["std"].mean() < 0.15
 
 
+@pytest.mark.slow
 def test_a_threshold_stays_sharp():
     chances = tides()[1].probability({"late": True}, pd.DataFrame({"hour": [16.0, 20.0]}))
     assert chances.tolist() == pytest.approx([0, 1], abs=0.05)
@@ -107,6 +112,7 @@ def test_a_column_of_noise_is_not_overfitted(rng):
     assert (exact - found)[inside].mean() < 0.05
 
 
+@pytest.mark.slow
 def test_labels_seen_four_times_inform_a_number_and_a_label(rng):
     s = np.repeat(np.arange(150), 4)
     level = (70 + rng.normal(0, 10, 150)[s] + rng.normal(size=600)).round(1)
@@ -118,6 +124,7 @@ def test_labels_seen_four_times_inform_a_number_and_a_label(rng):
     assert (filled.ward == df.ward[hole]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_filled_labels_fit_together_and_a_single_hole_gets_the_likeliest(rng):
     g = rng.choice(5, 400)
     df = pd.get_dummies(pd.Series(g), prefix="g", dtype=float)
@@ -131,6 +138,7 @@ def test_filled_labels_fit_together_and_a_single_hole_gets_the_likeliest(rng):
     assert (table.impute(df.assign(g_2=np.nan)).g_2 == likeliest).all()
 
 
+@pytest.mark.slow
 def test_multiple_imputation_matches_the_linear_model_that_made_the_data(rng):
     """x is missing at random given y, so its regression on the others is that of complete rows."""
     z = rng.normal(size=400)
@@ -163,6 +171,7 @@ def test_each_completion_of_a_frame_comes_from_one_member():
 
 
 @pytest.mark.parametrize("edges", [None, [("a", "b")]])
+@pytest.mark.slow
 def test_a_table_of_counts_is_learned(edges):
     counts = np.array([400, 100, 200, 300])
     df = pd.DataFrame(list(itertools.product("xy", "uv")), columns=["a", "b"])

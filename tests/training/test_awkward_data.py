@@ -35,6 +35,7 @@ def make(kind, columns):
 
 
 @pytest.mark.parametrize("kind, parts", [("rnade", 1), ("rnade", 2), ("network", 2)])
+@pytest.mark.slow
 def test_holes_do_not_blur_a_tight_relation(kind, parts):
     module = make(kind, parts + 1)
     ar.fit(module, hide(readings(parts), 0.3), **QUICK)

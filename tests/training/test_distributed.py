@@ -51,7 +51,7 @@ def train_encoder(rank):
     return model.state_dict()
 
 
-@pytest.mark.environment
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

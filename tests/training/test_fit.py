@@ -37,6 +37,7 @@ def same_weights(first, second):
 
 
 @pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.slow
 def test_the_divergence_from_the_truth_goes_to_zero(name, path):
     truth, divergences = build(name), []
     for rows in (100, 10_000):
@@ -50,6 +51,7 @@ def test_the_divergence_from_the_truth_goes_to_zero(name, path):
     assert divergences[1] < min(0.005, divergences[0] / 4)
 
 
+@pytest.mark.slow
 def test_rnade_learns_a_curved_density_in_the_users_units():
     first = torch.randn(6000)
     x = torch.stack([1000 + 50 * first, 0.01 * (first**2 + 0.5 * torch.randn(6000))], -1)
@@ -260,6 +262,7 @@ def test_missing_cells_are_integrated_out_and_no_row_is_dropped():
     )
 
 
+@pytest.mark.slow
 def test_real_cells_missing_at_random_are_not_taken_at_face_value():
     x = torch.randn(3000, 1) + 0.5 * torch.randn(3000, 2)
     x[x[:, 1] > 0.3, 0] = math.nan
