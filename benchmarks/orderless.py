@@ -199,10 +199,11 @@ def speed(args: argparse.Namespace) -> None:
     seconds = statistics.median(timed(ar.fit, module, x, **options)[1] for _ in range(3))
     with torch.profiler.profile() as profile:
         ar.fit(module, x, **options)
-    spent = {event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()}
+    products = [event for event in profile.key_averages() if event.key.endswith("mm")]
+    spent = sum(event.self_cpu_time_total for event in products) / 1e6
     row = {
         "ms a step": f"{1000 * seconds / steps:.1f}",
-        "In matrix products": f"{spent['aten::mm'] / seconds:.0%}",
+        "In matrix products": f"{spent / seconds:.0%}",
     }
     show("Training on MNIST", [row])
 
