@@ -55,18 +55,19 @@ def cell_losses(
     Those average 1 over the masks. The log of a column's scale counts once under any mask, so that
     a row's loss does not swing with the units.
     """
-    training = torch.is_grad_enabled()
-    known = ~filled.x.isnan()
-    counted = known.to(weights.dtype)
+    x, counted = filled.x, weights.new_ones(())
+    if not cells.complete:
+        known = ~x.isnan()
+        x, counted = x.where(known, chain.typical), known.to(weights.dtype)
     if cells.weights is not None:
         counted = counted * cells.weights.where(~cells.known.isnan(), 1)
     weights = weights * counted
-    fixed = filled.log_probs + (counted - weights) * chain.own_units(chain.columns()).scale.log()
-    weights = weights.unsqueeze(-2)
-    log_probs = predicted.member_log_probs(filled.x.where(known, chain.typical), training)
-    if chain.schema.any_scaled:  # a shown cell's may be infinite
-        log_probs = log_probs.where(weights > 0, 0)
-    losses = fixed.unsqueeze(-2) - weights * log_probs
+    fixed = filled.log_probs
+    log_probs = predicted.member_log_probs(x, training=torch.is_grad_enabled())
+    if chain.schema.any_scaled:
+        fixed = fixed + (counted - weights) * chain.own_units(chain.columns()).scale.log()
+        log_probs = log_probs.where(weights.unsqueeze(-2) > 0, 0)  # a shown cell's may be infinite
+    losses = fixed.unsqueeze(-2) - weights.unsqueeze(-2) * log_probs
     return losses.where(cells.possible()[..., None, None], math.inf) if cells.regions else losses
 
 
