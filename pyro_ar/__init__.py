@@ -13,9 +13,9 @@ from ._models.rnade import RNADE, RNADEModule
 from ._models.sequence import SequenceModule
 from ._networks.distribution import BayesianNetwork
 from ._networks.module import BayesianNetworkModule
-from ._pyro.elbo import LeaveOneOutELBO
-from ._pyro.fit import fit_guide
-from ._pyro.guide import AutoNADE
+from ._pyro.fitting.fit import fit_guide
+from ._pyro.guides.auto_nade import AutoNADE
+from ._pyro.objectives.elbo import LeaveOneOutELBO
 from ._pyro.register import register
 from ._search.learn import learn_edges
 from ._storage import load, save

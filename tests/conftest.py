@@ -1,7 +1,7 @@
 import pytest
 
 from pyro_ar import _scan
-from pyro_ar._inference import mixture
+from pyro_ar._inference.answers import mixture
 
 from .samples import MODULES
 

@@ -16,8 +16,8 @@ from .._variables.averaged import Averaged
 from .._variables.conditional import Point
 from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
+from .particles.tempering import effective_count
 from .posterior import warn_of_low_ess
-from .tempering import effective_count
 
 CAREFUL = 4096  # particles for one question
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says

@@ -16,9 +16,9 @@ from .._tensors import log_mean
 from .._variables import Noise
 from .._variables.support import RowSupport
 from .._variables.variable import MAX_STATES
-from .elimination import Eliminator
-from .enumeration import Enumerator
-from .particles import Sampler
+from .exact.elimination import Eliminator
+from .exact.enumeration import Enumerator
+from .particles.solver import Sampler
 from .query import Query
 from .solver import Solver, solve
 

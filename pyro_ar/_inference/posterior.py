@@ -16,9 +16,9 @@ from .._models.base import Density, joint_of
 from .._models.cell import as_number, probabilities
 from .._tensors import precise, widened
 from .._variables import Noise
-from . import events, information, quantiles
-from .mixture import MixturePosterior
-from .mode import mode
+from .answers import events, information, quantiles
+from .answers.mixture import MixturePosterior
+from .answers.mode import mode
 
 LOW_ESS = 100  # below this, a probability can be off by 0.1
 

@@ -20,15 +20,16 @@ from .._models.module import AutoregressiveModule, internals
 from .._networks.module import BayesianNetworkModule
 from .._progress import shows_progress
 from .._variables import Noise, Variable
-from . import frames, plain_data
-from .answers import Answers
-from .counterfactuals import counterfactual_frame
-from .information import information
-from .layout import Layout
-from .missingness import Missingness
-from .questions import Given, Question, intervened, read_given, read_levels, read_row
+from .asking.answers import Answers
+from .asking.counterfactuals import counterfactual_frame
+from .asking.information import information
+from .asking.missingness import Missingness
+from .asking.questions import Given, Question, intervened, read_given, read_levels, read_row
+from .asking.sampling import RejectionSampler, Where
+from .columns import plain_data
+from .reading import frames
+from .reading.layout import Layout
 from .report import TableReport, assess
-from .sampling import RejectionSampler, Where
 from .sites import sample_table
 from .training import Training
 

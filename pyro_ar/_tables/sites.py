@@ -24,7 +24,7 @@ from .._variables import Noise, Units, Variable
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
 from .._variables.quantised.smoothed import Smoothed, smoothed, unrounded
-from .layout import Layout
+from .reading.layout import Layout
 
 _unrounded_modules: weakref.WeakKeyDictionary[Any, AutoregressiveModule]
 _unrounded_modules = weakref.WeakKeyDictionary()

@@ -15,8 +15,8 @@ from .._search.learn import search_edges
 from .._training.fit import train
 from .._variables import Noise
 from .._variables.quantised import with_copy_sources
-from .frames import keyed_by_column
-from .layout import Layout
+from .reading.frames import keyed_by_column
+from .reading.layout import Layout
 
 
 class Size(NamedTuple):

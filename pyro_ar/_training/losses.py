@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._evidence import Cells
 from .._inference.marginal import evidence_solvers, log_marginal
-from .._inference.particles import Group, Sampler
+from .._inference.particles.solver import Group, Sampler
 from .._inference.solver import Solver
 from .._models.joint import Joint
 from .._models.module import Sample, fit_units

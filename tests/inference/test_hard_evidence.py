@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._evidence import Cells
-from pyro_ar._inference import mixture, particles
+from pyro_ar._inference.answers import mixture
 from pyro_ar._inference.marginal import evidence_solvers, log_marginal
+from pyro_ar._inference.particles import solver as particles
 from pyro_ar._models.base import joint_of
 from pyro_ar._variables import Noise
 from pyro_ar._variables.quantised import Quantised

@@ -11,7 +11,7 @@ from torch import nan
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._inference import neighbours
+from pyro_ar._inference.answers import neighbours
 from pyro_ar._variables import Noise
 
 from .. import reference

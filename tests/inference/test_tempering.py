@@ -7,8 +7,8 @@ import torch
 from torch.distributions import MultivariateNormal, Normal, Poisson
 from torch.testing import assert_close
 
-from pyro_ar._inference.metropolis import ScoredPoints, Target
-from pyro_ar._inference.tempering import rejuvenate, replay, temper
+from pyro_ar._inference.particles.metropolis import ScoredPoints, Target
+from pyro_ar._inference.particles.tempering import rejuvenate, replay, temper
 from pyro_ar._variables import Noise
 
 LIMITS = {"max_stages": 200, "max_rounds": 20}

@@ -20,7 +20,7 @@ from torch import nan
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._inference import elimination
+from pyro_ar._inference.exact import elimination
 
 from .. import reference
 from ..samples import gradients, hide, randomize

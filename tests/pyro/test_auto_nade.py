@@ -24,7 +24,7 @@ from pyro.infer.autoguide import (
 from pyro.infer.importance import vectorized_importance_weights
 
 import pyro_ar as ar
-from pyro_ar._pyro import prior_traces
+from pyro_ar._pyro.guides import prior_traces
 
 from .test_leave_one_out import exact_loss, gradient, outcomes, seeded_gradient
 

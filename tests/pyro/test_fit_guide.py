@@ -16,13 +16,13 @@ from pyro.infer.autoguide import AutoDelta, AutoNormal
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._inference.tempering import rejuvenate, temper
-from pyro_ar._pyro import prior_traces
-from pyro_ar._pyro.diagnostics import doubt_about, pareto_k
-from pyro_ar._pyro.guide import columns_of
-from pyro_ar._pyro.subsamples import PlateSize, covering, covering_size
-from pyro_ar._pyro.svi import Problem, vectorized_nesting
-from pyro_ar._pyro.target import ModelTarget
+from pyro_ar._inference.particles.tempering import rejuvenate, temper
+from pyro_ar._pyro.fitting.diagnostics import doubt_about, pareto_k
+from pyro_ar._pyro.fitting.svi import Problem, vectorized_nesting
+from pyro_ar._pyro.fitting.target import ModelTarget
+from pyro_ar._pyro.guides import prior_traces
+from pyro_ar._pyro.guides.auto_nade import columns_of
+from pyro_ar._pyro.objectives.subsamples import PlateSize, covering, covering_size
 from pyro_ar._variables import Noise
 
 X = 100 + 15 * torch.linspace(-1.5, 1.5, 7)

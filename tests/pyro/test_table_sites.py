@@ -14,7 +14,7 @@ from pyro.infer.mcmc.util import initialize_model
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._pyro import prior_traces
+from pyro_ar._pyro.guides import prior_traces
 
 SAVED = Path(__file__).parents[1] / "saved"
 NUMBERS = ["grams", "price", "refund"]

@@ -9,7 +9,7 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import pyro_ar as ar
-from pyro_ar._tables import answers
+from pyro_ar._tables.asking import answers
 
 from .test_tables import pets, quick
 

@@ -10,8 +10,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import pyro_ar as ar
-from pyro_ar._tables.calendars import DAY, Calendar
-from pyro_ar._tables.layout import Layout
+from pyro_ar._tables.reading.layout import Layout
+from pyro_ar._tables.times.calendars import DAY, Calendar
 
 from .test_tables import quick
 

@@ -9,8 +9,8 @@ import pytest
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import pyro_ar as ar
-from pyro_ar._tables.infer import Ignored, infer
-from pyro_ar._tables.layout import Layout
+from pyro_ar._tables.reading.infer import Ignored, infer
+from pyro_ar._tables.reading.layout import Layout
 
 from .test_tables import pets, quick
 
@@ -135,7 +135,7 @@ def test_ignored_columns_pass_through_and_are_never_copied(tmp_path):
 
 @pytest.mark.parametrize("edges", [None, [("zone", "town")]])
 def test_rare_labels_keep_their_own_codes(edges, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyro_ar._tables.labels.MAX_COMMON", 10)
+    monkeypatch.setattr("pyro_ar._tables.columns.labels.MAX_COMMON", 10)
     towns = [f"t{k}" for k in range(300) for _ in range(40 if k < 10 else 2)]
     df = pd.DataFrame({"town": towns, "zone": [True, False] * 490})
     ar.save(quick(edges=edges).fit(df), tmp_path / "table")

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
 import pyro_ar as ar
-from pyro_ar._tables.layout import Layout
+from pyro_ar._tables.reading.layout import Layout
 
 from .test_tables import pets, quick
 

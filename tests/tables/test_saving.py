@@ -15,8 +15,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import pyro_ar as ar
-from pyro_ar._tables.layout import Layout
-from pyro_ar._tables.plain_data import tag, untag
+from pyro_ar._tables.columns.plain_data import tag, untag
+from pyro_ar._tables.reading.layout import Layout
 
 from .test_tables import pets, quick
 

@@ -13,9 +13,9 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ..column import TableColumn
-from ..labels import Labels
-from ..times import Times
+from ..columns.column import TableColumn
+from ..columns.labels import Labels
+from ..times.column import Times
 from .predictions import LEVELS, Predictions
 from .two_samples import ColumnGap, PairGap
 

@@ -12,11 +12,11 @@ import torch
 from scipy.special import digamma
 
 from ..._evidence import Cells
-from ..._inference import quantiles
+from ..._inference.answers import quantiles
 from ..._variables import Conditional
-from ..answers import Answers
-from ..column import TableColumn, surprise
-from ..engines import Inference, Inferred
+from ..asking.answers import Answers
+from ..asking.engines import Inference, Inferred
+from ..columns.column import TableColumn, surprise
 
 LEVELS = np.linspace(0, 1, 21)  # which include the ends of the 90% interval
 CELLS_PER_BIN = 5  # in a histogram; with fewer, the correction of its score is less exact

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..answers import Answers
-from ..column import TableColumn
-from ..layout import Layout
-from ..numbers import Numbers
+from ..asking.answers import Answers
+from ..columns.column import TableColumn
+from ..columns.numbers import Numbers
+from ..reading.layout import Layout
 from .predictions import Predictions, is_network, predict
 from .two_samples import ColumnGap, PairGap, column_gaps, detector_auc, worst_pairs
 

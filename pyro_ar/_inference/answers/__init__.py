@@ -1,0 +1,1 @@
+"""What a posterior is asked for, worked out from the solvers' solutions."""

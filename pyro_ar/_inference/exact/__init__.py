@@ -1,0 +1,1 @@
+"""Solvers that sum hidden cells out exactly."""

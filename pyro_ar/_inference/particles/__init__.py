@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo: the solver for hidden cells that cannot be summed out."""

@@ -1,0 +1,116 @@
+"""The particle filter: sequential importance sampling along a row, with resampling."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._tensors import choose, log_mean, precise, take
+from ..._variables import Noise, Uniforms
+from ..query import Query
+from ..sweeps import pieces, sweep_piece
+from .proposal import LabelProposal
+from .tempering import KEPT, effective_count, normalized
+
+
+class WeightedCompletions(NamedTuple):
+    """P completions of each of R rows. Their mean weight estimates the evidence."""
+
+    x: Tensor  # (P, R, D)
+    log_weight: Tensor  # (P, R)
+    ancestor: Tensor  # (P, R), the first particle from which each descends
+
+    @property
+    def weight(self) -> Tensor:
+        """Normalised weights (P, R); all 0 where no particle is possible."""
+        return normalized(self.log_weight)
+
+    @property
+    def log_evidence(self) -> Tensor:
+        """(R,)."""
+        return log_mean(self.log_weight)
+
+    def resample(self, row: Tensor, parent: Tensor) -> None:
+        """In some rows (r,), replace the particles by equally weighted copies of ``parent``."""
+        self.log_weight[:, row] = self.log_evidence[row]
+        self.x[:, row] = self.x[parent, row]
+        self.ancestor[:, row] = self.ancestor[parent, row]
+
+
+def particle_filter(
+    query: Query,
+    count: int,
+    stride: int,
+    noise: Noise,
+    proposal: LabelProposal | None = None,
+    reference: Tensor | None = None,
+) -> WeightedCompletions:
+    """Draw each hidden cell from its conditional, and weigh the particles by the evidence.
+
+    Args:
+        query: The rows.
+        count: Of particles for each row.
+        stride: The positions after which uneven weights are resampled.
+        noise: The source of randomness.
+        proposal: Draws some labels in place of their conditionals.
+        reference: Completions (R, D) that the first particle follows and that survive resampling,
+            as in conditional SMC (Andrieu, Doucet and Holenstein, 2010).
+    """
+    schema = query.schema
+    x = query.padded(query.essential).detach().repeat(count, 1, 1)
+    if reference is not None:
+        x[0] = reference.where(query.hidden, x[0])
+    ancestor = torch.arange(count, device=x.device)[:, None].repeat(1, len(query))
+    particles = WeightedCompletions(x, torch.zeros_like(precise(x[..., 0])), ancestor)
+
+    constrained = (query.known | query.restricted).any(0)
+    end = int(torch.nonzero(take(constrained, schema.order)).max()) + 1
+    for start in range(0, end, stride):
+        own = noise.branch(start)
+        if start:
+            _resample_uneven(particles, own.branch(-1), keep_first=reference is not None)
+        stop = min(start + stride, len(schema))
+        uniforms = schema.uniforms(x[..., start:stop], own)
+        if proposal is not None:
+            filled = proposal.fill_columns(particles.x, schema.order[start:stop], own.branch(-2))
+            particles = particles._replace(x=filled)
+        for first, last in pieces(query, start, min(stop, end)):
+            part = uniforms.at(slice(first - start, last - start))
+            particles = _advance(query, particles, first, last, part, proposal)
+    return particles
+
+
+def _resample_uneven(particles: WeightedCompletions, noise: Noise, keep_first: bool) -> None:
+    effective = effective_count(particles.log_weight)
+    uneven = (effective > 0) & (effective < KEPT * len(particles.x))
+    if not len(row := torch.nonzero(uneven)[:, 0]):
+        return
+    weight = normalized(particles.log_weight[:, row])
+    if keep_first:  # only independent choices stay valid if one is overridden
+        parent = choose(weight, noise.uniform(weight))
+        parent[0] = 0
+    else:
+        parent = noise.systematic(weight)
+    particles.resample(row, parent)
+
+
+def _advance(
+    query: Query,
+    particles: WeightedCompletions,
+    start: int,
+    stop: int,
+    uniforms: Uniforms,
+    proposal: LabelProposal | None,
+) -> WeightedCompletions:
+    """Pass one of the ``pieces``. A hidden cell in a range or set brings that one's mass."""
+    columns = query.schema.order[start:stop]
+    x, conditionals = sweep_piece(query, particles.x, start, stop, uniforms)
+    terms = query.terms(conditionals, x, query.essential, columns)
+    log_mass = query.log_masses(conditionals, terms, columns)
+    log_likelihood = log_mass.where(take(query.hidden, columns), terms).sum(-1)
+    log_weight = particles.log_weight + log_likelihood
+    if proposal is not None:
+        log_weight -= proposal.log_ratio_of_columns(x, terms - log_mass, columns)
+        log_weight.masked_fill_(log_weight.isnan(), -math.inf)  # after an impossible label
+    return WeightedCompletions(x, log_weight, particles.ancestor)

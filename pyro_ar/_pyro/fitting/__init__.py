@@ -1,0 +1,1 @@
+"""``fit_guide``: training a guide, and judging it."""

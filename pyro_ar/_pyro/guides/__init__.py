@@ -1,0 +1,1 @@
+"""``AutoNADE``: a model's latent sites as the columns of one row."""

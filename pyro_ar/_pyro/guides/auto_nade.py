@@ -1,0 +1,169 @@
+"""An automatic guide: one NADE over all of a model's latent sites."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Delta
+from pyro.distributions.score_parts import ScoreParts
+from pyro.infer.autoguide import AutoGuide, init_to_sample
+from torch import Tensor
+
+from ... import _checks as checks
+from ..._models.base import joint_of
+from ..._models.nade import NADE
+from ..._variables import Noise
+from .prior_traces import InitFunction, trace_prior
+from .row import RowModule
+from .sites import Site
+
+SUMMARY_DRAWS = 10_000  # behind a median or a quantile
+
+
+class AutoNADE(AutoGuide):
+    """A guide that draws all the latent sites, discrete and continuous, from one ``NADE``.
+
+    Bernoulli, categorical and count sites become discrete columns. A continuous site becomes
+    ``Real`` columns through ``biject_to``, so it can have several modes. Sites in a plate join
+    the row, which rules out subsampling them. Train it with ``fit_guide``, or by SVI with
+    ``LeaveOneOutELBO``.
+
+    The first call runs the model 256 times, at once if it broadcasts. The guide starts with the
+    centre and half the spread of the values in those runs, and refuses a model whose sites differ
+    between them.
+
+    Args:
+        model: A Pyro model.
+        hidden: The number of hidden units.
+        components: The number of mixture components of each continuous or count column.
+        init_loc_fn: One of Pyro's ``init_to_*`` strategies, which gives the values in those runs.
+            The default draws from the prior. A value that never varies gets a spread of 0.1.
+
+    Examples:
+        >>> def model():
+        ...     on = pyro.sample("on", pyro.distributions.Bernoulli(0.9))
+        ...     pyro.sample("rate", pyro.distributions.Gamma(1 + on, 1.0))
+        >>> guide = ar.AutoNADE(model)
+        >>> elbo = ar.LeaveOneOutELBO(num_particles=32, vectorize_particles=True)
+        >>> loss = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), elbo).step()
+        >>> guide.median()["on"], guide.quantiles([0.05, 0.95])["rate"].shape
+        (tensor(1.), torch.Size([2]))
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        hidden: int = 64,
+        components: int = 3,
+        init_loc_fn: InitFunction = init_to_sample,
+    ) -> None:
+        for name, function in [("model", model), ("init_loc_fn", init_loc_fn)]:
+            if not callable(function):
+                raise TypeError(f"{name} must be callable, found {type(function).__name__}")
+        super().__init__(model)
+        self.hidden = checks.whole("hidden", hidden, 1)
+        self.components = checks.whole("components", components, 1)
+        self.init_loc_fn = init_loc_fn
+        self._columns: list[tuple[Site, slice]] = []  # each site, and where it lies in the row
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Draw every latent site, given the model's arguments. Returns the values by name."""
+        nade = _ScoredOnce(self._nade(*args, **kwargs))
+        plates = self._create_plates(*args, **kwargs)
+        # The row carries the score function, and the model's own sites carry its density, since
+        # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
+        with poutine.mask(mask=False):
+            white = pyro.sample(f"_{self._pyro_name}_row", nade, infer={"is_auxiliary": True})
+        row = self.row.unwhiten(white)
+        unscored = poutine.get_mask() is False
+        log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(white)
+        values = {}
+        for site, columns in self._columns:
+            cells = site.spread(row[..., columns])
+            log_density = site.spread(log_probs[..., columns]).sum(-1) - site.log_jacobian(cells)
+            share = _Share(site.value(cells), log_density, event_dim=len(site.event_shape))
+            with ExitStack() as stack:
+                for frame in site.plates:
+                    stack.enter_context(plates[frame.name])
+                values[site.name] = pyro.sample(site.name, share)
+        return values
+
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each site's value at the median of each of its columns, from 10,000 draws.
+
+        The draws are the same on every call. With several modes, the medians may together be an
+        unlikely point.
+        """
+        row = self._draws(*args, **kwargs).median(0).values
+        return {s.name: s.value(s.spread(row[columns])) for s, columns in self._columns}
+
+    def quantiles(
+        self, quantiles: Sequence[float] | Tensor, *args: Any, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """The Q ``quantiles`` of every entry of each site, (Q, *shape), from 10,000 draws."""
+        levels = torch.as_tensor(quantiles, dtype=torch.float64, device="cpu")
+        if levels.dim() != 1 or not ((levels >= 0) & (levels <= 1)).all():
+            raise ValueError(f"quantiles must be a list of numbers from 0 to 1, found {quantiles}")
+        ranks = (levels * (SUMMARY_DRAWS - 1)).long()
+        rows = self._draws(*args, **kwargs)
+        results = {}
+        for site, columns in self._columns:
+            cells = rows[:, columns].to(site.device)
+            values = site.value(cells.reshape(len(rows), *site.batch_shape, -1))
+            results[site.name] = values.sort(0).values[ranks]
+        return results
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        model = functools.partial(self.model, *args, **kwargs)
+        found = trace_prior(model, self.init_loc_fn, self.components)
+        self._columns = found.columns()
+        self._prototype_frames = {f.name: f for site in found.sites for f in site.plates}
+        variables = [variable for site in found.sites for variable in site.variables]
+        self.row = RowModule(variables, found.rows, self.hidden)
+        self.prototype_trace = found.trace
+
+    def _nade(self, *args: Any, **kwargs: Any) -> NADE:
+        """The distribution of the row, given the model's arguments."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        return self.row()
+
+    def _draws(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Rows (SUMMARY_DRAWS, D) from a fixed seed, leaving the global stream as it was."""
+        joint = joint_of(self._nade(*args, **kwargs))
+        return self.row.unwhiten(joint.sample(torch.Size([SUMMARY_DRAWS]), Noise(0)))
+
+
+def columns_of(guide: AutoNADE) -> list[tuple[Site, slice]]:
+    """Each site of a guide that has run, and where it lies in the row."""
+    return guide._columns
+
+
+class _ScoredOnce(NADE):
+    """The same NADE, which keeps its last scores, since the row and its sites both need them."""
+
+    def __init__(self, nade: NADE) -> None:
+        self.__dict__ = dict(vars(nade))
+        self._last: dict[str, Tensor] = {}  # shared with the copies that plates expand
+
+    def log_prob_by_variable(self, value: Tensor) -> Tensor:
+        if self._last.get("value") is not value:
+            self._last.update(value=value, terms=super().log_prob_by_variable(value))
+        return self._last["terms"]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        total = self.log_prob_by_variable(value).sum(-1)
+        return total.expand(checks.broadcast("the row", total.shape, self.batch_shape))
+
+
+class _Share(Delta):
+    """A site's value and its share of the row's density, whose gradient the row already has."""
+
+    def score_parts(self, value: Tensor) -> ScoreParts:
+        absent: Any = 0  # Pyro's mark for a part that does not apply
+        return ScoreParts(self.log_prob(value), score_function=absent, entropy_term=absent)

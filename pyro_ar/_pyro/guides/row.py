@@ -1,0 +1,169 @@
+"""The weights of an automatic guide, stored in units that suit a noisy gradient.
+
+Adam moves every stored number about equally far in a step. So each is multiplied by a
+learning-rate scale, which sets how fast that part of the guide learns beside the others. Saved
+guides hold the stored numbers, so the scales must never change.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.nn import PyroModule, PyroParam, pyro_method
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..._inference.particles.metropolis import Whitening
+from ..._models.base import from_chain
+from ..._models.nade import NADE, NADEModule
+from ..._models.nade_chain import NADEChain
+from ..._variables import Schema, Variable
+
+START_WIDTH = 0.5  # of the spread of the starting rows: a wider start has noisier gradients
+START_GAIN = 4.0  # makes a sigmoid as steep as a ReLU, which would amplify an outlier
+STRETCH_LR_SCALE = 5.0  # a posterior may be orders of magnitude narrower than its prior
+MIXING_LR_SCALE = 0.2  # a component needs time to find its mode before it is voted out
+HIDDEN_LR_SCALE = 12.0  # a unit must become a sharp gate, for a switch to turn a dependence on
+FULL_RATE_COLUMNS = 16  # the steps of all the weights into a unit add up, so with more
+FULL_RATE_UNITS = 32  # columns or hidden units than this, each weight goes slower
+
+
+class RowModule(PyroModule):
+    """Calling it returns a ``NADE`` that learns each column's location and scale too.
+
+    The NADE draws whitened rows. Until ``fit_whitening``, those are the rows themselves.
+
+    Args:
+        variables: The type of each of the D columns.
+        rows: (N, D), where it should start.
+        hidden: The number of hidden units.
+    """
+
+    output_lr_scale: Tensor
+
+    def __init__(self, variables: Sequence[Variable], rows: Tensor, hidden: int) -> None:
+        super().__init__()
+        self.variables = variables
+        self.schema = Schema.of(variables)
+        lr_scales = [lr_scale for variable in variables for lr_scale in _output_lr_scales(variable)]
+        self.register_buffer("output_lr_scale", rows.new_tensor(lr_scales), persistent=False)
+        self.column_lr_scale = min(1.0, FULL_RATE_COLUMNS / len(variables))
+        self.unit_lr_scale = min(1.0, FULL_RATE_UNITS / hidden)
+        self.hidden = hidden
+        start = self.new_module(rows)
+        stored = self._as_stored(start, START_WIDTH)
+        if start.direct_weight is not None:  # a NADE too large for those has no room for this
+            stored["cholesky"] = rows.new_zeros(len(variables), len(variables))
+        self.shapes = {name: tensor.shape for name, tensor in stored.items()}
+        for name, tensor in stored.items():
+            setattr(self, name, PyroParam(tensor.detach().clone()))
+
+    def new_module(self, rows: Tensor) -> NADEModule:
+        """An ordinary module with this one's network, initialised from rows (N, D)."""
+        with torch.device("cpu"):
+            module = NADEModule(self.variables, hidden=self.hidden, activation="sigmoid").to(rows)
+        module.initialize(rows)
+        module.tails = None  # a guide has no parameter for them
+        module.input_weight.data *= START_GAIN
+        module.hidden_bias.data *= START_GAIN
+        return module
+
+    @pyro_method
+    @torch.no_grad()
+    def adopt(self, module: NADEModule) -> None:
+        """Become the distribution of a ``new_module``."""
+        for name, tensor in self._as_stored(module, 1.0).items():
+            self._stored(name).copy_(tensor)
+
+    @pyro_method
+    @torch.no_grad()
+    def fit_whitening(self, rows: Tensor) -> None:
+        """Make ``whiten`` take the correlations out of the free real columns of rows (N, D)."""
+        free = [k for k, v in enumerate(self.variables) if v.support is constraints.real]
+        if "cholesky" not in self.shapes or not free:
+            return
+        columns = torch.tensor(free, device="cpu")
+        factor = Whitening.of(rows.cpu().double()[:, None, columns]).factor[0]
+        below = factor.new_zeros(self.shapes["cholesky"])
+        below[columns[:, None], columns] = (factor / factor.diagonal()).tril(-1)
+        self._stored("cholesky").copy_(below)
+
+    @pyro_method
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Rows (N, D) as the NADE sees them: each real cell less its regression on earlier ones."""
+        if "cholesky" not in self.shapes:
+            return rows
+        below = self._stored("cholesky").detach()
+        return torch.linalg.solve_triangular(below, rows.T, upper=False, unitriangular=True).T
+
+    @pyro_method
+    def unwhiten(self, draws: Tensor) -> Tensor:
+        """The rows that the NADE's draws (..., D) stand for. The Jacobian is 1."""
+        if "cholesky" not in self.shapes:
+            return draws
+        return draws + draws @ self._stored("cholesky").detach().T
+
+    def draw(self, count: int) -> Tensor:
+        """Rows (count, D) from the guide."""
+        return self.unwhiten(self().sample((count,)))
+
+    def forward(self) -> NADE:
+        stored = {name: self._stored(name) for name in self.shapes if name != "cholesky"}
+        lr_scales = self._lr_scales()
+        weights: dict[str, Any] = {n: lr_scales[n] * stored[n] for n in stored if n in lr_scales}
+        unit = stored["start_scale"].detach()
+        chain = NADEChain(
+            schema=self.schema,
+            activation="sigmoid",
+            direct_weight=weights.pop("direct_weight", None),
+            **weights,
+            loc=stored["start_loc"].detach() + unit * stored["shift"],
+            scale=unit * (STRETCH_LR_SCALE * stored["stretch"]).exp(),
+            tails=None,
+        )
+        return from_chain(NADE, chain)
+
+    def _as_stored(self, module: NADEModule, width: float) -> dict[str, Tensor]:
+        stored = {
+            # These two never train. They are random, so a saved parameter store must have them.
+            "start_loc": module.loc,
+            "start_scale": module.scale,
+            "shift": torch.zeros_like(module.loc),
+            "stretch": torch.full_like(module.scale, math.log(width) / STRETCH_LR_SCALE),
+        }
+        for name, lr_scale in self._lr_scales().items():
+            if (weight := getattr(module, name)) is not None:  # a large NADE has no direct terms
+                stored[name] = weight / lr_scale
+        return stored
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if "cholesky" in self.shapes and f"{prefix}start_loc_unconstrained" in state_dict:
+            unwhitened = self.output_lr_scale.new_zeros(self.shapes["cholesky"])
+            state_dict.setdefault(f"{prefix}cholesky_unconstrained", unwhitened)  # an older guide's
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _lr_scales(self) -> dict[str, Tensor | float]:
+        return {
+            "input_weight": HIDDEN_LR_SCALE * self.column_lr_scale,
+            "hidden_bias": HIDDEN_LR_SCALE,
+            "output_weight": self.output_lr_scale[:, None] * self.unit_lr_scale,
+            "output_bias": self.output_lr_scale,
+            "direct_weight": self.output_lr_scale[:, None] * self.column_lr_scale,
+        }
+
+    def _stored(self, name: str) -> Tensor:
+        """A parameter, which Pyro takes from its store if the name is there."""
+        tensor = getattr(self, name)
+        if tensor.shape != self.shapes[name]:
+            raise ValueError(
+                f"Pyro's parameter store holds another guide's {self._pyro_name}.{name}, of shape "
+                f"{tuple(tensor.shape)} where this one needs {tuple(self.shapes[name])}; call "
+                "pyro.clear_param_store() and build the guide again"
+            )
+        return tensor
+
+
+def _output_lr_scales(variable: Variable) -> list[float]:
+    logits = getattr(variable, "logits", 0)  # a mixture's, which come first among its outputs
+    return [MIXING_LR_SCALE] * logits + [1.0] * (variable.outputs - logits)

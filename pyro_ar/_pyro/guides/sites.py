@@ -1,0 +1,202 @@
+"""How a model's latent site becomes some columns of a row, and back."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pyro.distributions import constraints
+from torch import Tensor
+from torch.distributions import biject_to
+
+from ..._models.supports import Codes, Values
+from ..._variables import Binary, Integer, Nominal, Real, Variable
+from ..._variables.support import BoundedRows, RowSupport
+
+SIDES = ("lower_bound", "upper_bound")
+
+
+class Site:
+    """A latent site whose values are its cells as they stand.
+
+    Cells have the shape (..., *batch_shape, width), and values (..., *batch_shape, *event_shape).
+    """
+
+    constrained = False  # whether a curved transform lies between cells and values
+
+    def __init__(self, message: Any, variables: list[Variable]) -> None:
+        self.name: str = message["name"]
+        self.batch_shape: torch.Size = message["fn"].batch_shape
+        self.event_shape: torch.Size = message["fn"].event_shape
+        self.dtype: torch.dtype = message["value"].dtype
+        self.device: torch.device = message["value"].device
+        self.plates = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
+        self.variables = variables
+        support = base_support(message)
+        self.bounds = [_bound(support, side).tolist() for side in SIDES]
+
+    def cells(self, value: Tensor) -> Tensor:
+        """N values, with any outer dimensions, as this site's columns (N, n) of rows."""
+        return value.reshape(-1, len(self.variables))
+
+    def value(self, cells: Tensor) -> Tensor:
+        return cells.reshape(cells.shape[:-1] + self.event_shape).to(self.dtype)
+
+    def log_jacobian(self, cells: Tensor) -> Tensor | float:
+        """The log-determinant (..., *batch_shape) of the map from cells to values."""
+        return 0.0
+
+    def repeats_in(self, message: Any, runs: int) -> bool:
+        """Whether a site in an outer plate of ``runs`` is this one in each of them."""
+        first, *own = message["fn"].batch_shape
+        shape = (*[1] * (len(own) - len(self.batch_shape)), *self.batch_shape)
+        support = base_support(message)
+        pairs = zip(SIDES, self.bounds, strict=True)
+        bounds = [(_bound(support, side), bound) for side, bound in pairs]
+        return (first, tuple(own), message["fn"].event_shape) == (
+            runs,
+            shape,
+            self.event_shape,
+        ) and all(bool((found == found.new_tensor(bound)).all()) for found, bound in bounds)
+
+    def spread(self, flat: Tensor) -> Tensor:
+        """This site's columns (..., n) of rows drawn in outer plates, as cells on its device.
+
+        The outer plates' dimensions broadcast against those of the site's own plates.
+        """
+        rank = max(flat.dim() - 1, len(self.batch_shape))
+        outer = (1,) * (rank - flat.dim() + 1) + flat.shape[:-1]
+        own = (1,) * (rank - len(self.batch_shape)) + self.batch_shape
+        if any(a > 1 and b > 1 for a, b in zip(outer, own, strict=True)):
+            raise ValueError(
+                f"site {self.name!r} has batch shape {tuple(self.batch_shape)}, which collides "
+                f"with the shape {outer} of the plates around the guide; give those a lower dim"
+            )
+        in_pairs = [dim + side for dim in range(rank) for side in (0, rank)]
+        cells = flat.to(self.device).reshape(*outer, *own, -1).permute(*in_pairs, -1)
+        return cells.reshape(*map(max, outer, own), -1)
+
+
+class OneHotSite(Site):
+    """A one-hot vector is one ``Nominal`` cell."""
+
+    def cells(self, value: Tensor) -> Tensor:
+        return super().cells(value.argmax(-1))
+
+    def value(self, cells: Tensor) -> Tensor:
+        return super().value(F.one_hot(cells.long(), self.event_shape[-1]).flatten(-2))
+
+
+class ValuesSite(Site):
+    """One of a few numbers is one ``Nominal`` cell."""
+
+    def __init__(self, message: Any, support: Values) -> None:
+        super().__init__(message, [Nominal(len(support.values))] * math.prod(message["fn"].shape()))
+        self.support = support
+
+    def cells(self, value: Tensor) -> Tensor:
+        return super().cells(self.support.index(value))
+
+    def value(self, cells: Tensor) -> Tensor:
+        return super().value(self.support.values[cells.long()])
+
+
+class ContinuousSite(Site):
+    """A continuous site, whose cells are its unconstrained coordinates."""
+
+    def __init__(self, message: Any, support: constraints.Constraint, components: int) -> None:
+        self.transform = biject_to(support)
+        self.constrained = support is not constraints.real
+        shape = self.transform.inverse_shape(message["fn"].shape())
+        super().__init__(message, [Real(components=components)] * math.prod(shape))
+        self.free_shape = shape[len(self.batch_shape) :]  # of one event's coordinates
+
+    def cells(self, value: Tensor) -> Tensor:
+        return super().cells(self.transform.inv(value))
+
+    def value(self, cells: Tensor) -> Tensor:
+        return self.transform(self._free(cells))
+
+    def log_jacobian(self, cells: Tensor) -> Tensor | float:
+        if not self.constrained:
+            return 0.0
+        terms = self.transform.log_abs_det_jacobian(self._free(cells), self.value(cells))
+        return terms.reshape(*cells.shape[:-1], -1).sum(-1)
+
+    def _free(self, cells: Tensor) -> Tensor:
+        return cells.reshape(cells.shape[:-1] + self.free_shape).to(self.dtype)
+
+
+def read_site(message: Any, components: int) -> Site:
+    """The columns for a site of a trace."""
+    support = base_support(message)
+    shape = message["fn"].shape()
+    if not math.prod(shape):
+        raise ValueError(
+            f"site {message['name']!r} has the empty shape {tuple(shape)}, so AutoNADE has no "
+            "column for it; leave it out of the model"
+        )
+    if isinstance(support, RowSupport) and not isinstance(support, BoundedRows):  # our own prior
+        row = [_with_components(variable, components) for variable in support.schema]
+        return Site(message, row * math.prod(shape[:-1]))
+    if support is constraints.boolean:
+        return Site(message, [Binary()] * math.prod(shape))
+    if support is constraints.one_hot:
+        return OneHotSite(message, [Nominal(shape[-1])] * math.prod(shape[:-1]))
+    if isinstance(support, Values):
+        return ValuesSite(message, support)
+    if support.is_discrete and support.event_dim == 0:
+        return Site(message, _whole_numbers(message, support, components))
+    try:
+        return ContinuousSite(message, support, components)
+    except NotImplementedError:
+        raise _unsupported(message) from None
+
+
+def base_support(message: Any) -> Any:
+    """A site's constraint, without the wrappers that ``to_event`` and mixtures put around it."""
+    support = message["fn"].support
+    mixed = False
+    while hasattr(support, "base_constraint"):
+        mixed = mixed or not isinstance(support, constraints.independent)
+        support = support.base_constraint
+    by_component = mixed and any(isinstance(v, Tensor) and v.dim() for v in vars(support).values())
+    if by_component or constraints.is_dependent(support):
+        raise _unsupported(message)
+    return support
+
+
+def _whole_numbers(message: Any, support: Any, components: int) -> list[Variable]:
+    """Categories where the site draws indices, and otherwise counts within each cell's bounds."""
+
+    def bounds(side: str) -> list[int | None]:
+        bound = _bound(support, side).expand(message["fn"].shape())
+        return [int(b) if math.isfinite(b) else None for b in bound.flatten().tolist()]
+
+    draws_indices = isinstance(support, Codes) or not message["value"].is_floating_point()
+    variables: list[Variable] = []
+    for low, high in zip(*map(bounds, SIDES), strict=True):
+        if draws_indices and low == 0 and high is not None:
+            variables.append(Nominal(high + 1))
+        else:
+            variables.append(Integer(low=low, high=high, components=components))
+    return variables
+
+
+def _bound(support: Any, side: str) -> Tensor:
+    return torch.as_tensor(getattr(support, side, math.inf), device="cpu")
+
+
+def _with_components(variable: Any, components: int) -> Variable:
+    if not hasattr(variable, "components"):
+        return variable
+    return dataclasses.replace(variable, components=components)
+
+
+def _unsupported(message: Any) -> ValueError:
+    return ValueError(
+        f"AutoNADE has no column for site {message['name']!r}, whose support is "
+        f"{message['fn'].support}; reparameterise it, or hide it with poutine.block and give it "
+        "a guide of its own in an AutoGuideList"
+    )

@@ -1,0 +1,1 @@
+"""``LeaveOneOutELBO``, with enumeration and subsampling."""

@@ -1,0 +1,139 @@
+"""A table's questions, put to its engine in chunks of bounded memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ..._evidence import Cells, Evidence, cells_of, event_regions
+from ..._inference.any_order import AnyOrderSolver
+from ..._models.any_order import AnyOrderChain
+from ..._models.base import Density, joint_of
+from ..._variables import Noise
+from ..reading.layout import Layout
+from .engines import Inference
+from .questions import Question
+
+CHUNK_ROWS = 2048
+CHUNK_CELLS = 2**23  # of a chunk's outputs and probabilities
+
+
+class Answers:
+    """Rows (N, D) come and go as NumPy arrays, with NaN in their unknown cells."""
+
+    def __init__(self, layout: Layout, d: Density, particles: int) -> None:
+        self.columns = layout.columns
+        chain = joint_of(d).chains[0]
+        self.engine = (
+            AnyOrderSolver(chain, particles)
+            if isinstance(chain, AnyOrderChain)
+            else Inference(d, particles)
+        )
+        self.schema = self.engine.joint.schema
+        self.like = self.engine.joint.like
+        width = chain.width + int(self.schema.states.sum())
+        self.chunk = min(max(CHUNK_CELLS // width, 1), CHUNK_ROWS)
+
+    def scores(self, x: np.ndarray) -> np.ndarray:
+        """The log-probability (N,) of each row's known cells."""
+        return self._by_distinct_row(self.engine.scores, x, ())
+
+    def terms(self, x: np.ndarray, against: str) -> np.ndarray:
+        """Each cell's log-probability (N, D) given the "earlier" cells, or the "others"."""
+        terms = self.engine.given_earlier if against == "earlier" else self.engine.given_others
+        return self._by_distinct_row(terms, x, x.shape[1:])
+
+    def filled(self, x: np.ndarray) -> np.ndarray:
+        """The rows, with each column's guess in its holes."""
+        return self._by_distinct_row(self._filled, x, x.shape[1:])
+
+    @torch.inference_mode()
+    def sample(self, question: Question, count: int, noise: Noise) -> np.ndarray:
+        """Complete rows (count, N, D).
+
+        Each completion of a frame comes from one member, so that they differ as the members do.
+        """
+        engines: Sequence[AnyOrderSolver | Inference] = [self.engine]
+        if question.index is not None and isinstance(self.engine, AnyOrderSolver):
+            members = self.engine.members()
+            engines = [members[k] for k in noise.permutation(len(members))]
+        x = np.empty((count, *question.evidence.shape))
+        for first, engine in enumerate(engines[: max(count, 1)]):
+            own = x[first :: len(engines)]
+            for rows, cells in self._parts(question.evidence, copies=max(len(own), 1)):
+                own[:, rows] = engine.sample(cells, len(own), noise).numpy(force=True)
+        return x
+
+    def fixed(self, question: Question) -> np.ndarray:
+        """The cells (N, D) of which a question or an intervention says something."""
+        cells = cells_of("given", question.evidence, self.schema, self.like)
+        known = ~self.engine.joint.chains[0].settle(cells.known).isnan()
+        return (known | cells.restricted()).numpy(force=True)
+
+    @torch.inference_mode()
+    def summary(self, question: Question, column: int, levels: Sequence[float]) -> pd.DataFrame:
+        """One column's distribution, with a row for each of the question's."""
+        parts = []
+        for _, cells in self._parts(question.evidence):
+            marginals = self.engine.marginals(cells, careful=question.index is None)
+            rows = torch.ones_like(cells.known[:, 0], dtype=torch.bool)
+            parts.append(self.columns[column].summary(marginals(column, rows), levels))
+        return pd.concat(parts)
+
+    @torch.inference_mode()
+    def probability(self, question: Question, event: Evidence) -> np.ndarray:
+        """That (N,) of an event (D,)."""
+        regions = event_regions(event, self.schema, self.like)
+        result = np.empty(len(question.evidence))
+        copies = max(self.engine.particles, 1) if len(regions) > 1 else 1
+        for rows, cells in self._parts(question.evidence, copies):
+            found = self.engine.probability(cells, regions, careful=question.index is None)
+            result[rows] = found.numpy(force=True)
+        return result
+
+    def _filled(self, x: Tensor) -> Tensor:
+        """Labels are filled in turn, the surest first, and each given those before it."""
+        marginals = self.engine.marginals(Cells(x), careful=False)
+        labels = x.isnan() & torch.as_tensor(~self.schema.scaled, device=x.device)
+        filled = x.clone()
+        doubt = torch.full_like(x, math.inf)
+        for k, holes in enumerate(x.isnan().T):
+            if holes.any():
+                marginal = marginals(k, holes)
+                filled[holes, k] = self.columns[k].guess(marginal).to(x.dtype)
+                if labels[:, k].any():
+                    doubt[holes, k] = 1 - marginal.probs().amax(-1).to(x.dtype)
+
+        turns = doubt.argsort(stable=True).argsort().where(labels, -1)
+        for turn in range(1, int(turns.max()) + 1):
+            rows = (turns == turn).any(-1).nonzero()[:, 0]
+            known = filled.where(labels & (turns < turn), x)[rows]
+            marginals = self.engine.marginals(Cells(known), careful=False)
+            for k, holes in enumerate((turns[rows] == turn).T):
+                if holes.any():
+                    filled[rows[holes], k] = self.columns[k].guess(marginals(k, holes)).to(x.dtype)
+        return filled
+
+    def _parts(self, evidence: Evidence, copies: int = 1) -> Iterator[tuple[slice, Cells]]:
+        """At least one part, so that a frame without rows gets an answer without rows."""
+        size = math.ceil(self.chunk / copies)
+        for first in range(0, max(len(evidence), 1), size):
+            rows = slice(first, first + size)
+            yield rows, cells_of("given", evidence[rows], self.schema, self.like)
+
+    @torch.inference_mode()
+    def _by_distinct_row(
+        self, function: Callable[[Tensor], Tensor], x: np.ndarray, shape: Sequence[int]
+    ) -> np.ndarray:
+        """Equal rows share one result, so that not even rounding tells them apart."""
+        as_bytes = np.ascontiguousarray(x).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
+        _, distinct, index = np.unique(as_bytes, return_index=True, return_inverse=True)
+        result = np.empty((len(distinct), *shape))
+        for first in range(0, len(distinct), self.chunk):
+            rows = slice(first, first + self.chunk)
+            part = torch.from_numpy(x[distinct[rows]]).to(self.like)
+            result[rows] = function(part).numpy(force=True)
+        return result[index]

@@ -1,0 +1,100 @@
+"""Counterfactuals of a frame's rows, for a table that is a Bayesian network."""
+
+import warnings
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..._models.base import Density, joint_of
+from ..._networks.chain import NetworkChain
+from ..._networks.counterfactual import counterfactual
+from ..._networks.distribution import BayesianNetwork
+from ..._variables import Noise
+from ..columns import values
+from ..columns.column import TableColumn
+from ..reading import frames
+from ..reading.layout import Layout
+from .questions import Given, Question, read_given, read_row
+
+Complete = Callable[[Question, int, Noise], np.ndarray]  # draws the holes of rows: (count, N, D)
+
+
+def counterfactual_frame(
+    layout: Layout,
+    d: Density,
+    complete: Complete,
+    df: pd.DataFrame,
+    do: Given,
+    count: int,
+    noise: Noise,
+) -> pd.DataFrame:
+    """``count`` draws of each row, indexed by (draw, index)."""
+    if not isinstance(d, BayesianNetwork):
+        raise ValueError(
+            "counterfactual needs a causal graph; fit with edges=[(cause, effect), ...]"
+        )
+    assigned = _meant(layout, _read_do(layout, do, df))
+    x = _meant(layout, complete(read_given(layout, df), count, noise))
+    # A column's range ends at its most extreme training cell, which was one among so many.
+    end_quantile = 1 / (1 + max(column.seen for column in layout.columns))
+    chain = cast(NetworkChain, joint_of(d).chains[0])
+    factual = torch.from_numpy(x).to(chain.like)
+    forced = torch.from_numpy(assigned).to(chain.like)
+    found = counterfactual(chain, factual, forced, noise, end_quantile)
+    changed = (found != factual).numpy(force=True)
+    _warn_of_extremes(layout, x, changed & np.isnan(assigned))
+
+    result = df.iloc[np.tile(np.arange(len(df)), count)].reset_index(drop=True)
+    for k, column in enumerate(layout.columns):
+        cells = found[..., k].numpy(force=True).ravel()
+        replaced = changed[..., k].ravel() | result[column.name].isna().to_numpy()
+        if replaced.any():
+            result[column.name] = _merged(column, result[column.name], cells, replaced)
+    return result.set_axis(frames.by_draw(count, df.index))
+
+
+def _read_do(layout: Layout, do: Given, df: pd.DataFrame) -> np.ndarray:
+    """The values (1, D) or (N, D) that are set, with NaN in the other cells."""
+    if not frames.is_frame(do):
+        return read_row(layout, "do", do).known.numpy()
+    by_row = frames.as_frame(do)
+    if not by_row.index.equals(df.index):
+        raise ValueError("a frame given as do must have the same index as the rows")
+    for name in by_row.columns:
+        layout.position("do", name)
+    return layout.encode(by_row.reindex(columns=layout.modelled))
+
+
+def _meant(layout: Layout, x: np.ndarray) -> np.ndarray:
+    """Rows (..., D) without rounding error, since a value's quantiles hang on equality."""
+    cells = [column.meant(x[..., k].flatten()) for k, column in enumerate(layout.columns)]
+    return np.stack(cells, -1).reshape(x.shape)
+
+
+def _warn_of_extremes(layout: Layout, x: np.ndarray, moved: np.ndarray) -> None:
+    """Warn of the cells (count, N, D) that were moved although the model cannot have made them."""
+    for k, column in enumerate(layout.columns):
+        low, high = column.variable.bounds
+        beyond = (moved[..., k] & ((x[..., k] < low) | (x[..., k] > high))).any(0)
+        if beyond.any():
+            warnings.warn(
+                f"column {column.name!r} is beyond its training range in {beyond.sum()} of "
+                f"{len(beyond)} rows, whose counterfactuals are therefore too moderate; fit with "
+                "a wider range in types=, such as Real(low=0)",
+                stacklevel=4,
+            )
+
+
+def _merged(
+    column: TableColumn, series: pd.Series, x: np.ndarray, replaced: np.ndarray
+) -> pd.Series:
+    """The series with some cells taken from ``x`` (N,), in a dtype that holds both kinds."""
+    dtype = column.dtype  # that of the rows may be whole numbers by accident
+    if pd.api.types.is_float_dtype(series.dtype) and column.is_numeric:
+        dtype = series.dtype
+    cells = series.to_numpy(dtype=object, copy=True)
+    cells[replaced] = column.objects(x[replaced], dtype)
+    return values.to_dtype(cells, dtype)

@@ -1,0 +1,102 @@
+"""How a table with a graph answers questions, through ``posterior``'s solvers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._evidence import Cells
+from ..._inference.answers import events, quantiles
+from ..._inference.answers.mixture import MixturePosterior
+from ..._inference.marginal import evidence_solvers, log_marginal
+from ..._inference.particles.solver import Sampler
+from ..._inference.posterior import warn_of_low_ess
+from ..._models.base import Density, joint_of
+from ..._variables import Noise, Region
+from ..columns.column import ColumnDistribution
+
+Marginals = Callable[[int, Tensor], ColumnDistribution]  # of a column, in some of the rows
+
+
+class Inference:
+    """The methods of ``AnyOrderSolver``, which describes them, for a model with one order.
+
+    Unknown cells are summed out, or estimated with particles.
+    """
+
+    def __init__(self, d: Density, particles: int) -> None:
+        self.joint = joint_of(d)
+        self.particles = particles
+
+    def scores(self, x: Tensor) -> Tensor:
+        solvers = evidence_solvers(Sampler(self.particles))
+        return log_marginal(self.joint, Cells(x), solvers, Noise(0, shared=True)).log_prob
+
+    def given_earlier(self, x: Tensor) -> Tensor:
+        terms = torch.zeros_like(x)
+        holed = x.isnan().any(-1)
+        terms[~holed] = self.joint.log_conditionals(x[~holed])
+        prefix = x[holed]
+        total = self.scores(prefix)
+        for column in reversed(self.joint.schema.order.tolist()):  # hide one more cell each time
+            known = ~prefix[:, column].isnan()
+            prefix[:, column] = math.nan
+            earlier = total.masked_scatter(known, self.scores(prefix[known]))
+            terms[holed, column] = total - earlier
+            total = earlier
+        return terms
+
+    def given_others(self, x: Tensor) -> Tensor:
+        terms = torch.zeros_like(x)
+        total = self.scores(x)
+        for column, known in enumerate(~x.isnan().T):
+            others = x[known]
+            others[:, column] = math.nan
+            terms[known, column] = total[known] - self.scores(others)
+        return terms
+
+    def marginals(self, cells: Cells, careful: bool) -> Marginals:
+        mixture = self._mixture(cells, careful, Noise(0, shared=True))
+        if cells.regions:
+            mixture.require_possible("answer")
+        return lambda column, rows: Inferred(mixture, column, rows)
+
+    def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
+        mixture = self._mixture(cells, careful, Noise(0, shared=True))
+        mixture.require_possible("find a probability")
+        return events.probability(mixture, event, mixture.shape)
+
+    def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
+        if not cells.regions and cells.known.isnan().all():
+            return self.joint.sample(torch.Size([count, len(cells)]), noise)
+        return self._mixture(cells, len(cells) == 1, noise).sample(count, noise)
+
+    def _mixture(self, cells: Cells, careful: bool, noise: Noise) -> MixturePosterior:
+        mixture = MixturePosterior(
+            self.joint, cells, None if careful else self.particles, noise, False
+        )
+        warn_of_low_ess(mixture.ess)
+        return mixture
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """A ``ColumnDistribution`` of a posterior."""
+
+    mixture: MixturePosterior
+    column: int
+    rows: Tensor
+
+    def probs(self) -> Tensor:
+        return self.mixture.probs(self.column)[self.rows]
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mean, variance = (own[self.rows, self.column] for own in self.mixture.mean_and_variance())
+        known = self.mixture.known[self.rows, self.column]
+        return mean.where(known.isnan(), known), variance.where(known.isnan(), 0)
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        wanted = self.mixture.centre.new_tensor(levels)
+        return quantiles.quantiles(self.mixture, self.column, wanted)[self.rows]

@@ -1,0 +1,158 @@
+"""Synthetic rows that meet conditions which the model cannot be given, by rejection sampling.
+
+The conditions are the user's rule, the calendars of some times, and that given cells are present.
+Only the rule is binding: where ``given`` all but rules out the others, they are dropped.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from ..._variables import Noise
+from ..reading.layout import Layout
+from ..times.column import Times
+from .missingness import Missingness
+from .questions import Question
+
+Where: TypeAlias = Callable[[pd.DataFrame], Any]
+
+RAREST = 1e-3  # the least share of draws that must meet a condition, which bounds their cost
+RAREST_IN_A_FRAME = 1e-2  # the same for conditions that are dropped, since each row tries anew
+EXPECTED_PASSES = 20  # at that share, before it is judged, so that twice the share is safe
+FEWEST_DRAWS = 256  # in a round, since fewer take as long and measure no share
+MOST_DRAWS = 2**14  # in a round, so that a hopeless rule is noticed soon
+SPARE = 1.2  # times the draws that should suffice, which mostly saves another round
+
+
+class CandidateRows(NamedTuple):
+    """S draws for each of R rows of a question."""
+
+    x: np.ndarray  # (S, R, D), with any holes
+    allowed: np.ndarray  # (S, R), by the user's rule
+    typical: np.ndarray  # (S, R), by the calendars and the missingness model
+
+
+@dataclass(frozen=True)
+class RejectionSampler:
+    """Draws the rows of one call of ``sample``."""
+
+    layout: Layout
+    draw: Callable[[Question, int, Noise], np.ndarray]  # complete rows (S, R, D) from the model
+    question: Question
+    fixed: np.ndarray  # the cells (N, D) that ``given`` or ``do`` speak of
+    where: Where | None
+    missingness: Missingness | None  # None for complete rows
+    noise: Noise
+
+    def sample(self, count: int) -> np.ndarray:
+        """Rows (count, N, D). A warning points at the line that called the table."""
+        rows = len(self.fixed)
+        if self.where is None and self.missingness is None and not self._calendars():
+            return self.draw(self.question, count, self.noise)
+        x = np.empty((count, *self.fixed.shape))
+        drawn, allowed, kept = np.zeros((3, rows), int)
+        strict = np.ones(rows, bool)
+        while len(pending := np.flatnonzero(kept < count)):
+            passed = np.where(strict, kept, allowed)[pending]
+            wanted = (count - kept[pending]) * (drawn[pending] + 1) / (passed + 1)
+            size, batch = _next_round(pending, wanted)
+            candidates = self._propose(size, batch)
+            accepted = candidates.allowed & (candidates.typical | ~strict[batch])
+            place = kept[batch] + accepted.cumsum(0) - 1  # (S, R)
+            used = accepted & (place < count)
+            x[place[used], batch[used.nonzero()[1]]] = candidates.x[used]
+
+            drawn[batch] += size
+            allowed[batch] += candidates.allowed.sum(0)
+            kept[batch] += used.sum(0)
+            unfinished = kept < count
+            if len(failed := np.flatnonzero(unfinished & _is_rare(allowed, drawn, RAREST))):
+                raise self._refusal(failed[0], allowed[failed[0]], drawn[failed[0]])
+            rarest = RAREST if rows == 1 else RAREST_IN_A_FRAME
+            strict &= ~(unfinished & _is_rare(kept, allowed, rarest))
+        if not strict.all():
+            warnings.warn(
+                "hardly any draw keeps the calendars and the pattern of holes that training "
+                f"showed, so the rows for {(~strict).sum()} of {rows} questions do not keep them",
+                stacklevel=3,
+            )
+        return x
+
+    def _propose(self, size: int, batch: np.ndarray) -> CandidateRows:
+        question = self.question.select(batch)
+        x = self.draw(question, size, self.noise)
+        rng = np.random.default_rng(self.noise.next_seed())
+        allowed = self._allowed(x)
+        chance = self._chance_by_calendar(x, self.fixed[batch] & ~question.restricted)
+        if self.missingness is not None:
+            missing, likelihood = self.missingness.draw(x, question.known, question.stated, rng)
+            x[missing & ~self.fixed[batch]] = math.nan
+            chance *= likelihood
+        return CandidateRows(x, allowed, rng.random(chance.shape) < chance)
+
+    def _allowed(self, x: np.ndarray) -> np.ndarray:
+        """Which complete rows (S, R, D) the user's rule lets pass."""
+        if self.where is None:
+            return np.ones(x.shape[:-1], bool)
+        frame = self.layout.decode(x.reshape(-1, x.shape[-1]))
+        index = frame.index
+        verdict = self.where(frame)
+        if np.shape(verdict) != index.shape:
+            raise ValueError(
+                f"where must return one boolean for each of the {len(index)} rows of its frame, "
+                f"found a {type(verdict).__name__} of shape {np.shape(verdict)}"
+            )
+        verdict = pd.Series(verdict).reindex(index)  # a rule may have sorted its rows
+        if verdict.isna().any() or pd.api.types.infer_dtype(verdict) != "boolean":
+            raise ValueError(
+                "where must return True or False for each row, with the index of its frame, found "
+                f"{verdict.drop_duplicates().head(3).tolist()}; ignored columns are empty there"
+            )
+        return verdict.to_numpy(dtype=bool).reshape(x.shape[:-1])
+
+    def _calendars(self) -> dict[int, Times]:
+        """The columns whose calendar the model does not know."""
+        columns = enumerate(self.layout.columns)
+        return {k: c for k, c in columns if isinstance(c, Times) and c.calendar and not c.skips}
+
+    def _chance_by_calendar(self, x: np.ndarray, exact: np.ndarray) -> np.ndarray:
+        """That (S, R) of keeping each row, if the user set its ``exact`` cells (R, D).
+
+        A stray that is frequent, such as 9999-12-31 for "never", is always possible. Rows with one
+        are thinned as much as the others, so that they keep their share.
+        """
+        possible = np.ones(x.shape[:-1], bool)
+        has_stray = np.zeros_like(possible)
+        for k, column in self._calendars().items():
+            is_open, is_stray = column.on_calendar(x[..., k])
+            possible &= is_open | is_stray | exact[:, k]
+            has_stray |= is_stray & ~exact[:, k]
+        chance = possible.astype(float)
+        if (possible & has_stray).any() and not has_stray.all():
+            chance[has_stray] *= possible[~has_stray].mean() / possible[has_stray].mean()
+        return chance
+
+    def _refusal(self, row: int, passed: int, drawn: int) -> ValueError:
+        index = self.question.index
+        place = "" if index is None else f" for the given row {index.tolist()[row]!r}"
+        return ValueError(
+            f"where is almost never met{place}: a share of {passed / drawn:.3%} passed, {passed} "
+            f"of {drawn} rows, and at least {RAREST:.1%} must; loosen the rule, or state values "
+            "and ranges in given"
+        )
+
+
+def _next_round(pending: np.ndarray, wanted: np.ndarray) -> tuple[int, np.ndarray]:
+    """A number of draws that suits the first pending row, and the rows that need about as many."""
+    size = min(round(SPARE * wanted[0]), MOST_DRAWS)
+    batch = pending[2 * wanted >= size][: MOST_DRAWS // size]
+    return max(size, FEWEST_DRAWS // len(batch)), batch
+
+
+def _is_rare(passed: np.ndarray, tried: np.ndarray, share: float) -> np.ndarray:
+    return (tried * share >= EXPECTED_PASSES) & (passed < tried * share)

@@ -1,0 +1,182 @@
+"""All the columns of a fitted table: whole frames as rows of numbers, and back."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ..._variables import Variable
+from ..columns import values
+from ..columns.column import Reading, TableColumn
+from ..columns.labels import Labels, doubt_about
+from ..columns.numbers import Numbers
+from ..columns.plain_data import dump_dtype, load_dtype, load_label
+from ..times.calendars import Calendar
+from ..times.column import Times, load_clock
+from ..times.open_time import skip_closed_times
+from . import frames, misreads
+from .infer import Ignored, infer
+from .whole_numbers import doubt_about_numbers, doubt_about_size
+
+UNRECORDED = 1000  # training cells, for old files without that count; their scores depend on it
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The modelled ``columns`` are the module's, in order."""
+
+    names: list[Any]  # of every training column
+    columns: list[TableColumn]
+    left_out: list[Ignored]
+
+    @classmethod
+    def infer(cls, df: pd.DataFrame, types: Mapping[Any, Variable | str] | None) -> Self:
+        """From a training frame. Its warnings point at the line that called ``fit``."""
+        misreads.refuse_unsplit_lines(df)
+        types = frames.keyed_by_column("types", types, df.columns)
+        read = [_infer(df, name, types.get(name)) for name in df.columns]
+        columns = [column for column in read if isinstance(column, TableColumn)]
+        left_out = [column for column in read if isinstance(column, Ignored)]
+        reasons = "; ".join(f"{c.name!r} is {c.reason}" for c in left_out if c.reason)
+        if not columns:
+            raise ValueError(
+                f"no column is left to fit: {reasons or 'types ignores them all'}; if each line of "
+                "a file became one cell, read it with sep="
+            )
+        if reasons:
+            warnings.warn(
+                f"some columns are left out of the model: {reasons}. Give them the type 'ignore' "
+                "to silence this, or 'nominal' to model their labels",
+                stacklevel=3,
+            )
+        doubts = [_doubt(column, df[column.name], types.get(column.name)) for column in columns]
+        doubts += [misreads.doubt_about_header(df), misreads.doubt_about_total(df)]
+        for doubt in filter(None, doubts):
+            warnings.warn(doubt, stacklevel=3)
+        return cls(df.columns.tolist(), skip_closed_times(columns, df), left_out)
+
+    @property
+    def modelled(self) -> list[Any]:
+        return [column.name for column in self.columns]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [column.variable for column in self.columns]
+
+    def with_variables(self, variables: Sequence[Variable]) -> Self:
+        """The same columns for a module that has these types."""
+        pairs = zip(self.columns, variables, strict=True)
+        return replace(self, columns=[replace(column, variable=own) for column, own in pairs])
+
+    @property
+    def ignored(self) -> list[Any]:
+        return [column.name for column in self.left_out]
+
+    def position(self, argument: str, name: Any) -> int:
+        """Where the module has the column that an argument names."""
+        frames.keyed_by_column(argument, {name: None}, self.names)
+        if name in self.ignored:
+            raise ValueError(
+                f"{argument} names the column {name!r}, which is left out of the model; to model "
+                "it, fit with its type in types="
+            )
+        return self.modelled.index(name)
+
+    def frame(self, data: Any) -> pd.DataFrame:
+        """A user's frame or array as a frame that has every modelled column."""
+        df = frames.as_frame(data, self.names)
+        numbered = self.names == list(range(df.shape[1]))
+        if numbered and all(isinstance(name, str) for name in df.columns):
+            warnings.warn(
+                "the frame has column names, but the table was fitted without any, so columns are "
+                "matched by position",
+                stacklevel=4,
+            )
+            df = df.set_axis(self.names, axis=1)
+        frames.require_columns(df, self.modelled)
+        return df
+
+    def as_features(self, df: pd.DataFrame) -> pd.DataFrame:
+        """The training columns in order, with 0 in the holes of those that were empty then."""
+        df = df.reindex(columns=self.names)
+        for name in [column.name for column in self.left_out if column.empty]:
+            cells = np.where(df[name].isna(), 0.0, df[name].to_numpy(dtype=object))
+            df[name] = pd.Series(cells, df.index).infer_objects()
+        return df
+
+    def encode(self, df: pd.DataFrame) -> np.ndarray:
+        """Rows (N, D), with NaN in the missing cells."""
+        return np.stack([column.encode(df[column.name]) for column in self.columns], -1)
+
+    def read(self, df: pd.DataFrame) -> Reading:
+        """Rows (N, D) that the model can score, however novel their cells."""
+        readings = [column.read(df[column.name]) for column in self.columns]
+        return Reading(*(np.stack(parts, -1) for parts in zip(*readings, strict=True)))
+
+    def decode(self, x: np.ndarray) -> pd.DataFrame:
+        """Rows (N, D) as a frame of every training column, in which the ignored ones are empty."""
+        cells = {column.name: column.decode(x[:, k]) for k, column in enumerate(self.columns)}
+        for column in self.left_out:
+            cells[column.name] = values.to_dtype(np.full(len(x), None), column.dtype)
+        frame = pd.concat([cells[name] for name in self.names], axis=1)
+        return frame.set_axis(pd.Index(self.names), axis=1)
+
+    def dump(self) -> dict[str, Any]:
+        """As lists and dicts of the values that ``plain_data.tag`` takes."""
+        ignored = [
+            [self.names.index(c.name), c.name, dump_dtype(c.dtype), c.empty] for c in self.left_out
+        ]
+        return {"columns": [column.dump() for column in self.columns], "ignored": ignored}
+
+    @classmethod
+    def load(
+        cls, columns: list[dict[str, Any]], ignored: Sequence[Any], variables: Sequence[Variable]
+    ) -> Self:
+        """What ``dump`` wrote, for a module with these ``variables``."""
+        loaded = [_load_column(*pair) for pair in zip(columns, variables, strict=True)]
+        names = [column.name for column in loaded]
+        for place, name, *_ in ignored:
+            names.insert(place, name)
+        left_out = [_load_ignored(*entry[1:]) for entry in ignored]
+        return cls(names, loaded, left_out)
+
+
+def _infer(df: pd.DataFrame, name: Any, asked: Variable | str | None) -> TableColumn | Ignored:
+    try:
+        return infer(df[name], asked)
+    except ValueError as error:
+        misreads.refuse_stray_lines(df, name, error)
+        raise
+
+
+def _doubt(column: TableColumn, series: pd.Series, asked: Variable | str | None) -> str | None:
+    """A warning, if a column is probably not read as the user meant."""
+    if isinstance(column, Labels):
+        return doubt_about(column)
+    if not column.is_numeric or asked == "real":
+        return None
+    return doubt_about_size(series) or (doubt_about_numbers(series) if asked is None else None)
+
+
+def _load_ignored(name: Any, dtype: Any, empty: bool = False) -> Ignored:
+    return Ignored(name, load_dtype(dtype), None, empty)
+
+
+def _load_column(data: dict[str, Any], variable: Variable) -> TableColumn:
+    """The first release wrote only a name, a dtype and the labels or None."""
+    name = data["name"]
+    dtype = load_dtype(data["dtype"])
+    shared = name, dtype, data.get("type", variable), variable, data.get("seen", UNRECORDED)
+    labels = [load_label(label) for label in data.get("labels") or ()]
+    if len(labels) != (0 if variable.scaled else variable.states):
+        raise ValueError(f"the labels of column {name!r} do not match its type, {variable}")
+    if labels:
+        return Labels(*shared, labels)
+    if "clock" in data:
+        timing = load_clock(**data["clock"]), data["origin"], data["tick"]
+        calendar = Calendar(**data["calendar"]) if "calendar" in data else None
+        return Times(*shared, data["wild"], *timing, calendar, data.get("skips", False))
+    return Numbers(*shared, data.get("wild", False))

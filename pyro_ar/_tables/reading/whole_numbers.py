@@ -1,0 +1,67 @@
+"""Whole numbers that should not be modelled as quantities: dates, and those beyond a float."""
+
+import datetime
+from typing import Any
+
+import pandas as pd
+
+from ..columns import values
+from ..times.clocks import DIGITS_ONLY
+
+EXACT = 2**53  # up to which float64 holds every whole number
+YEARS = range(1800, 2200)  # in which a number is taken for a date
+FORMATS = {pattern: digits for digits, pattern in DIGITS_ONLY.items()} | {"%d%m%Y": 8, "%m%d%Y": 8}
+DATES = 0.8  # of the distinct numbers, which leaves room for markers such as 0 and 99999999
+FEWEST = 3  # distinct numbers; two are modelled well whatever they mean
+EXAMINED = 100  # distinct numbers, since other numbers pass for a date one time in eight at most
+
+
+def doubt_about_numbers(series: pd.Series) -> str | None:
+    """A warning, if a numeric column whose type was inferred is probably not what it seems."""
+    name = series.name
+    found = [values.plain(value) for value in series.dropna().drop_duplicates()[:EXAMINED]]
+    if not (pattern := _date_format(found)):
+        return None
+    remedy = f"pass types={{{name!r}: 'date'}}"
+    if pattern not in DIGITS_ONLY.values():
+        remedy = f"make it text, padded with zeros, for pd.to_datetime(..., format={pattern!r})"
+    return (
+        f"column {name!r} holds whole numbers that look like dates, such as {found[0]}, but is "
+        f"modelled as numbers; {remedy}, or give it the type 'integer' to silence this"
+    )
+
+
+def doubt_about_size(series: pd.Series) -> str | None:
+    """A warning, if a numeric column holds integers that float64 would round."""
+    if series.dtype.kind == "f":
+        return None
+    known = series.dropna()
+    large = known[abs(known.to_numpy(dtype=float)) >= EXACT].tolist()
+    if rounded := [value for value in map(values.plain, large) if float(value) != value]:
+        return (
+            f"column {series.name!r} holds whole numbers such as {rounded[0]}, too large for a "
+            "float to tell apart; subtract an offset, or give it the type 'nominal' in types= "
+            "for labels, 'ignore' for identifiers or 'real' to accept the rounding"
+        )
+    return None
+
+
+def _date_format(found: list[Any]) -> str | None:
+    if len(found) < FEWEST or not all(isinstance(value, int) for value in found):
+        return None
+    for pattern in FORMATS:
+        if sum(_is_date(value, pattern) for value in found) >= DATES * len(found):
+            return pattern
+    return None
+
+
+def _is_date(number: int, pattern: str) -> bool:
+    digits = FORMATS[pattern]
+    if not digits - 1 <= len(str(number)) <= digits:  # a number loses a leading zero
+        return False
+    text = str(number).zfill(digits)
+    try:
+        date = datetime.datetime.strptime(text, pattern)
+    except ValueError:
+        return False
+    return date.year in YEARS and date.strftime(pattern) == text
