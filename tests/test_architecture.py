@@ -14,6 +14,7 @@ LAYERS = [
     "_torch_internals",
     "_checks",
     "_progress",
+    "_chunks",
     "_tensors",
     "_variables",
     "_evidence",

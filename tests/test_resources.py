@@ -55,7 +55,7 @@ def test_scores_gradients_and_samples_go_in_chunks(monkeypatch):
         return conditionals(chain, rows)
 
     monkeypatch.setattr(NADEChain, "conditionals", watched)
-    monkeypatch.setattr(joint, "CHUNK_CELLS", 1)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 1)
     monkeypatch.setattr(joint, "MIN_CHUNK", 4)
     assert_close(results(), whole)
     assert max(sizes) <= 4 and sum(sizes) == 2 * 3 * 7 * 5

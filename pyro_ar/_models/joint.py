@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
+from .._chunks import CELLS, chunk_size
 from .._scan import runtime
 from .._tensors import constant, log_mean, responsibility
 from .._variables import Conditional, Noise, Schema
 from .._variables.conditional import Blend
 from .chain import Chain, TensorMap
 
-CHUNK_CELLS = 2**21  # numbers in the widest array of one chunk of work
-CHUNK_COST = 2**31  # multiply-adds in one, so that Ctrl-C never waits long for a kernel
+CHUNK_CELLS = CELLS
 MIN_CHUNK = 128  # rows, since each chunk pays for a pass over the weights
 
 
@@ -143,7 +143,7 @@ class Joint(NamedTuple):
 
 def rows_in_a_chunk(chain: Chain, extra: int = 0) -> int:
     """How many rows to score at once, if each takes ``extra`` numbers besides the model's own."""
-    return min(CHUNK_CELLS // (chain.width + extra), CHUNK_COST // max(chain.cost, 1))
+    return chunk_size(chain.width + extra, chain.cost)
 
 
 def _attribute(terms: Tensor) -> Tensor:

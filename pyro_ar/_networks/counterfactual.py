@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._models.joint import CHUNK_CELLS
+from .._chunks import chunk_size
 from .._tensors import precise
 from .._variables import Conditional, Noise, Variable
 from .._variables.conditional import least
@@ -39,7 +39,7 @@ def counterfactual(
     places = places.view(len(rows), -1).T  # (assignments of each row, rows)
     factual = x.reshape(-1, size)
     widest = max(max(own.outputs, own.states or 0) for own in chain.schema.variables)
-    for part in rows.split(max(CHUNK_CELLS // (len(places) * (widest + size)), 1)):
+    for part in rows.split(chunk_size(len(places) * (widest + size))):
         own = chain.select(x.shape[:-1], part).map(lambda tensor, _: precise(tensor))
         values = precise(result[places[:, part]])
         values = _propagate(own, precise(factual[part]), values, noise, end_quantile)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._chunks import chunk_size
 from .._variables import Binary, Nominal, Schema, Variable
 from .node import Node
 from .table import checked_cells
-
-CHUNK = 2**14  # combinations of parents that are tabulated at once
 
 StateNames = dict[str, list[Hashable]]
 
@@ -121,6 +120,9 @@ def _tabulate(node: Node, like: Tensor) -> np.ndarray:
     own = node.family.variable.values(like).unsqueeze(-1)
     axes = [parent.values(like) for parent in node.family.parent_variables]
     grids = torch.meshgrid(*axes, indexing="ij") if axes else ()
-    chunks = list(zip(*(grid.flatten().split(CHUNK) for grid in grids), strict=True)) or [()]
+    inputs = sum(parent.inputs for parent in node.family.parent_variables)
+    layers = sum(tensor.shape[-1] for tensor, event_dim in node.tensors() if event_dim)
+    size = chunk_size(inputs + layers + len(own))
+    chunks = list(zip(*(grid.flatten().split(size) for grid in grids), strict=True)) or [()]
     log_probs = torch.cat([node.conditional(parents).log_prob(own) for parents in chunks], -1)
     return log_probs.cpu().double().softmax(0).numpy()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, VonMises
 
 from .. import _checks as checks
+from .._chunks import chunk_size
 from .._tensors import precise
 from .._variables import Conditional, Region, Uniforms
 from .._variables.conditional import least
@@ -18,7 +19,6 @@ from .quadrature import CountCDF, NumericalCDF
 
 SMALL_MASS = 1e-3  # below which a difference of two CDFs keeps too few digits
 CDF_ERROR = 1e-6  # the most by which torch's own CDFs are off, since some clip at float32's limits
-CELLS_AT_ONCE = 2**19  # which keeps quadrature within about 100 MB
 
 
 class ClippedRange(NamedTuple):
@@ -135,7 +135,8 @@ class TorchConditional(Conditional):
         if checks.holds(~span.small):
             return
         cells = quadrature.CELLS if self.numerical is None else self.numerical.cumulative.shape[-1]
-        for index in span.small.flatten().nonzero()[:, 0].split(max(CELLS_AT_ONCE // cells, 1)):
+        small = span.small.flatten().nonzero()[:, 0]
+        for index in small.split(chunk_size(4 * cells)):  # quadrature keeps many arrays that wide
             local = self._integrate(span, index)
             # Quadrature can miss a narrow peak, which shows against torch's own CDF.
             error = (local.log_mass.exp() - span.mass.flatten()[index]).abs()

@@ -15,7 +15,6 @@ from torch import nan, tensor
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._networks import counterfactual
 
 from .. import reference
 from ..samples import hide, randomize
@@ -152,7 +151,7 @@ def test_holes_are_drawn_given_the_row_as_it_was():
 
 
 def test_a_row_keeps_its_noise_across_a_batch_of_values_and_its_own_weights(monkeypatch):
-    monkeypatch.setattr(counterfactual, "CHUNK_CELLS", 200)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 200)
     variables = {"dose": LINE, "cured": ar.Binary(), "level": LINE}
     edges = [("dose", "cured"), ("dose", "level")]
     kinds = dict.fromkeys(variables, "linear")

@@ -8,7 +8,6 @@ from pgmpy.factors.discrete import TabularCPD
 from pgmpy.models import DiscreteBayesianNetwork
 
 import pyro_ar as ar
-from pyro_ar._networks import pgmpy
 
 from .test_networks import KINDS, example, finite
 
@@ -34,7 +33,7 @@ def test_a_network_goes_back_as_it_came(network, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_node_is_tabulated(kind, monkeypatch):
-    monkeypatch.setattr(pgmpy, "CHUNK", 4)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 1)
     module = finite(kind)
     model = module.to_pgmpy()
     rows = module().enumerate_support()

@@ -12,7 +12,6 @@ from torch import nan, tensor
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._models import joint
 
 from ..samples import randomize
 from .test_scalar_distributions import shifted
@@ -113,7 +112,7 @@ def test_any_single_distribution_will_do():
     ("variable", "family"), [(REAL, lambda m: dist.StudentT(9.0, m)), (ar.Integer(), dist.Poisson)]
 )
 def test_a_batch_keeps_its_rows_apart_and_has_gradients(variable, family, monkeypatch):
-    monkeypatch.setattr(joint, "CHUNK_CELLS", 1)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 1)
     means = torch.linspace(1, 30, 300, requires_grad=True)
     soft = chain(variable).do({"set": family(means)})
     x = soft.sample((2,))
