@@ -15,13 +15,12 @@ from ..._variables import Noise
 from ..query import Query
 from .completions import Completions
 from .effective_size import trusted_size
-from .filtering import WeightedCompletions
+from .population import Population, normalized
 from .proposal import ExploringProposal, FittedProposal, LabelProposal, label_states
 from .tempering import (
     TemperingStage,
     effective_count,
     next_power,
-    normalized,
     rejuvenate,
     replay,
     temper,
@@ -114,9 +113,10 @@ class TemperingPlan(NamedTuple):
         temper(target, x, own, max_stages=MAX_STAGES, max_rounds=MAX_ROUNDS, schedule=schedule)
         return cls(proposal, schedule, max_ess)
 
-    def run(self, query: Query, particles: int, noise: Noise) -> WeightedCompletions:
+    def run(self, query: Query, particles: int, noise: Noise) -> Population:
         """The last run, which shares no particle with the others."""
         target = Completions(query, self.proposal)
         x = target.draw(particles, noise.branch(0))
         found = replay(target, x, self.schedule, noise.branch(1))
-        return WeightedCompletions(target.values(found.x), found.log_weight, found.ancestor)
+        found.x = target.values(found.x)
+        return found

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..query import Query
-from .filtering import WeightedCompletions
+from .population import Population
 
 DRAWS_PER_FAMILY = 100  # the most that moves are trusted to add: they may never leave a mode
 DISCRETE_FLOOR = 0.01  # a cell that is almost always the same says little about mixing
@@ -25,7 +25,7 @@ def trusted_size(weight: Tensor, ancestor: Tensor) -> Tensor:
     return 1 + DRAWS_PER_FAMILY * (1 / _concentration(weight, ancestor) - 1).clamp(min=0)
 
 
-def effective_size(query: Query, found: WeightedCompletions, row: Tensor) -> Tensor:
+def effective_size(query: Query, found: Population, row: Tensor) -> Tensor:
     """How many independent draws would estimate the worst hidden cell's mean as well."""
     family = found.ancestor[:, row]
     weight = found.weight[:, row].unsqueeze(-1)  # (P, r, 1)

@@ -1,41 +1,18 @@
 """The particle filter: sequential importance sampling along a row, with resampling."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._tensors import choose, log_mean, precise, take
+from ..._tensors import choose, take
 from ..._variables import Noise, Uniforms
 from ..query import Query
 from ..sweeps import pieces, sweep_piece
+from .metropolis import ScoredPoints
+from .population import KEPT, Population, normalized
 from .proposal import LabelProposal
-from .tempering import KEPT, effective_count, normalized
-
-
-class WeightedCompletions(NamedTuple):
-    """P completions of each of R rows. Their mean weight estimates the evidence."""
-
-    x: Tensor  # (P, R, D)
-    log_weight: Tensor  # (P, R)
-    ancestor: Tensor  # (P, R), the first particle from which each descends
-
-    @property
-    def weight(self) -> Tensor:
-        """Normalised weights (P, R); all 0 where no particle is possible."""
-        return normalized(self.log_weight)
-
-    @property
-    def log_evidence(self) -> Tensor:
-        """(R,)."""
-        return log_mean(self.log_weight)
-
-    def resample(self, row: Tensor, parent: Tensor) -> None:
-        """In some rows (r,), replace the particles by equally weighted copies of ``parent``."""
-        self.log_weight[:, row] = self.log_evidence[row]
-        self.x[:, row] = self.x[parent, row]
-        self.ancestor[:, row] = self.ancestor[parent, row]
+from .tempering import effective_count
 
 
 def particle_filter(
@@ -45,7 +22,7 @@ def particle_filter(
     noise: Noise,
     proposal: LabelProposal | None = None,
     reference: Tensor | None = None,
-) -> WeightedCompletions:
+) -> Population:
     """Draw each hidden cell from its conditional, and weigh the particles by the evidence.
 
     Args:
@@ -61,8 +38,7 @@ def particle_filter(
     x = query.padded(query.essential).detach().repeat(count, 1, 1)
     if reference is not None:
         x[0] = reference.where(query.hidden, x[0])
-    ancestor = torch.arange(count, device=x.device)[:, None].repeat(1, len(query))
-    particles = WeightedCompletions(x, torch.zeros_like(precise(x[..., 0])), ancestor)
+    particles = Population.of(ScoredPoints.unscored(x))
 
     constrained = (query.known | query.restricted).any(0)
     end = int(torch.nonzero(take(constrained, schema.order)).max()) + 1
@@ -73,15 +49,15 @@ def particle_filter(
         stop = min(start + stride, len(schema))
         uniforms = schema.uniforms(x[..., start:stop], own)
         if proposal is not None:
-            filled = proposal.fill_columns(particles.x, schema.order[start:stop], own.branch(-2))
-            particles = particles._replace(x=filled)
+            columns = schema.order[start:stop]
+            particles.x = proposal.fill_columns(particles.x, columns, own.branch(-2))
         for first, last in pieces(query, start, min(stop, end)):
             part = uniforms.at(slice(first - start, last - start))
-            particles = _advance(query, particles, first, last, part, proposal)
+            _advance(query, particles, first, last, part, proposal)
     return particles
 
 
-def _resample_uneven(particles: WeightedCompletions, noise: Noise, keep_first: bool) -> None:
+def _resample_uneven(particles: Population, noise: Noise, keep_first: bool) -> None:
     effective = effective_count(particles.log_weight)
     uneven = (effective > 0) & (effective < KEPT * len(particles.x))
     if not len(row := torch.nonzero(uneven)[:, 0]):
@@ -97,12 +73,12 @@ def _resample_uneven(particles: WeightedCompletions, noise: Noise, keep_first: b
 
 def _advance(
     query: Query,
-    particles: WeightedCompletions,
+    particles: Population,
     start: int,
     stop: int,
     uniforms: Uniforms,
     proposal: LabelProposal | None,
-) -> WeightedCompletions:
+) -> None:
     """Pass one of the ``pieces``. A hidden cell in a range or set brings that one's mass."""
     columns = query.schema.order[start:stop]
     x, conditionals = sweep_piece(query, particles.x, start, stop, uniforms)
@@ -113,4 +89,5 @@ def _advance(
     if proposal is not None:
         log_weight -= proposal.log_ratio_of_columns(x, terms - log_mass, columns)
         log_weight.masked_fill_(log_weight.isnan(), -math.inf)  # after an impossible label
-    return WeightedCompletions(x, log_weight, particles.ancestor)
+    particles.x = x
+    particles.log_weight = log_weight

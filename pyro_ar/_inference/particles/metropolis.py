@@ -5,6 +5,7 @@ Crank-Nicolson step (Cotter et al., 2013) stays quick in many dimensions. A chan
 reaches values that no particle holds. Everything is laid out as (particles, problems, cells).
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -27,6 +28,12 @@ class ScoredPoints(NamedTuple):
     log_prior: Tensor  # (P, R), -inf outside the support
     log_likelihood: Tensor  # (P, R)
     terms: Tensor | None = None  # (P, R, D), whatever a target keeps for moves of its own
+
+    @classmethod
+    def unscored(cls, x: Tensor) -> "ScoredPoints":
+        """Points that no move is about to compare, with scores of 0."""
+        zero = x.new_zeros(x.shape[:-1])
+        return cls(x, zero, zero)
 
     def map(self, function: Callable[..., Tensor], *others: "ScoredPoints") -> "ScoredPoints":
         """Apply a function to each tensor, together with the same one of any other states."""
@@ -117,6 +124,46 @@ class Tuning(NamedTuple):
         """That of some of the problems."""
         gaussians = tuple(Whitening(mean[index], factor[index]) for mean, factor in self.gaussians)
         return Tuning(self.pool[:, index], gaussians, self.step_sizes[index])
+
+
+class Moves(NamedTuple):
+    """Some rounds of moves for each of R problems, which keep prior * likelihood ** ``power``."""
+
+    power: Tensor  # (R,)
+    tuning: Tuning
+    rounds: Tensor  # (R,)
+
+    def run(
+        self,
+        target: Target,
+        state: ScoredPoints,
+        noise: Noise,
+        *,
+        adapt: bool = False,
+        is_mixed: Callable[[Tensor, ScoredPoints], Tensor] | None = None,
+    ) -> ScoredPoints:
+        """Move the points. The two options write what they choose into this record.
+
+        Args:
+            target: The prior and the likelihood.
+            state: The points, scored by it.
+            noise: The source of randomness.
+            adapt: Whether to improve the step sizes after each round.
+            is_mixed: From some problems (r,) and their points, those (r,) that need no more rounds.
+        """
+        for done in itertools.count():
+            if not len(index := torch.nonzero(self.rounds > done)[:, 0]):
+                break
+            part = state.select(index)
+            tuning = self.tuning.select(index)
+            own = noise.branch(done)
+            part, step_sizes = move(target.select(index), part, self.power[index], tuning, own)
+            state = state.updated(index, part)
+            if adapt:
+                self.tuning.step_sizes[index] = step_sizes
+            if is_mixed is not None:
+                self.rounds[index[is_mixed(index, part)]] = done + 1
+        return state
 
 
 def move(

@@ -16,10 +16,10 @@ from ..solver import Solution, Solver
 from .adaptation import MIN_PARTICLES, MIN_TRIAL, TemperingPlan, Trial
 from .completions import Completions
 from .effective_size import effective_size, evidence_variance
-from .filtering import WeightedCompletions, particle_filter
-from .metropolis import Tuning, move
+from .filtering import particle_filter
+from .metropolis import Moves, Tuning
+from .population import KEPT, Population
 from .proposal import LabelProposal
-from .tempering import KEPT
 
 PARTICLES_PER_ROUND = 80  # so that one argument buys both more particles and more moves
 MAX_ROUNDS = 128  # of moves, which the default number of particles about reaches
@@ -102,7 +102,7 @@ class Sampler(Solver):
                 found = particle_filter(query, self.particles, stride, own, plan, reference)
             solution = ParticleSolution(query, found)
             if self.marginals:
-                ess = _rejuvenate(query, found, self.report, noise.branch(1))
+                ess = _move_until_effective(query, found, self.report, noise.branch(1))
                 solution.ess = ess.minimum(plan.max_ess) if isinstance(plan, TemperingPlan) else ess
         if torch.is_grad_enabled():
             solution.attach_gradient(self.memory, noise.branch(2))
@@ -112,7 +112,7 @@ class Sampler(Solver):
 class ParticleSolution(Solution):
     """P weighted completions of each of R rows. ``exp(log_evidence)`` is unbiased."""
 
-    def __init__(self, query: Query, found: WeightedCompletions) -> None:
+    def __init__(self, query: Query, found: Population) -> None:
         self.query = query
         self.solved = query.essential
         self.found = found
@@ -143,8 +143,8 @@ class ParticleSolution(Solution):
         self.log_evidence = self.log_evidence + (joint - joint.detach()).where(joint.isfinite(), 0)
 
 
-def _rejuvenate(
-    query: Query, found: WeightedCompletions, report: Callable[[float], object], noise: Noise
+def _move_until_effective(
+    query: Query, found: Population, report: Callable[[float], object], noise: Noise
 ) -> Tensor:
     """Move each row's particles until half of them count or the budget is spent. Return the ess."""
     count = len(found.x)
@@ -162,9 +162,8 @@ def _rejuvenate(
         target = Completions(query.select(row))
         state = target.score(target.spread(found.x[:, row], own.branch(-2)))
         tuning = Tuning.of(target, state.x, step_sizes[row])
-        for turn in range(ROUNDS_PER_CHECK):
-            state, better = move(target, state, torch.ones_like(ess[row]), tuning, own.branch(turn))
-            tuning = tuning._replace(step_sizes=better)
+        moves = Moves(torch.ones_like(ess[row]), tuning, torch.full_like(row, ROUNDS_PER_CHECK))
+        state = moves.run(target, state, own, adapt=True)
         step_sizes[row] = tuning.step_sizes
         found.x[:, row] = target.values(state.x)
         ess[row] = effective_size(query, found, row)

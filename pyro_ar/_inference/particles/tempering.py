@@ -7,66 +7,25 @@ mean weight at the end estimates the evidence. It knows nothing of models but th
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._tensors import log_mean, precise
+from ..._tensors import precise
 from ..._variables import Noise
-from .metropolis import ScoredPoints, Target, Tuning, move
+from .metropolis import Moves, ScoredPoints, Target, Tuning
+from .population import KEPT, Population
 
-KEPT = 0.5  # the effective share at which particles are resampled, as is usual
 MIXED = 0.5  # the correlation with a stage's start that ends its moves. Less gains little
 LOG_LEAST_RISE = -80.0  # of the power, enough for any log-likelihood that float32 holds
-
-
-@dataclass
-class Population:
-    """P weighted particles for each of R problems. Their mean weight estimates the evidence."""
-
-    state: ScoredPoints
-    log_weight: Tensor  # (P, R)
-    ancestor: Tensor  # (P, R), the first particle from which each descends
-
-    @classmethod
-    def of(cls, state: ScoredPoints) -> "Population":
-        """Independent points of equal weight."""
-        log_weight = torch.zeros_like(precise(state.log_prior))
-        ancestor = torch.arange(len(log_weight), device=log_weight.device)
-        return cls(state, log_weight, ancestor[:, None].repeat(1, log_weight.shape[1]))
-
-    @property
-    def x(self) -> Tensor:
-        """The particles (P, R, D)."""
-        return self.state.x
-
-    @property
-    def weight(self) -> Tensor:
-        """Normalised weights (P, R); all 0 where no particle is possible."""
-        return normalized(self.log_weight)
-
-    @property
-    def log_evidence(self) -> Tensor:
-        """(R,)."""
-        return log_mean(self.log_weight)
-
-    def resample(self, index: Tensor, noise: Noise) -> None:
-        """Give some problems equal weights with the same mean, by systematic resampling."""
-        parent = noise.systematic(self.weight[:, index])
-        self.state = self.state.updated(index, self.state.map(lambda part: part[parent, index]))
-        self.ancestor[:, index] = self.ancestor[parent, index]
-        self.log_weight[:, index] = self.log_evidence[index]
 
 
 class TemperingStage(NamedTuple):
     """What an adaptive run chose at one stage, for the r problems that were still below power 1."""
 
     problems: Tensor  # (r,)
-    power: Tensor  # (r,)
-    tuning: Tuning
-    rounds: Tensor  # (r,), of moves
+    moves: Moves
 
 
 @torch.no_grad()
@@ -106,7 +65,7 @@ def temper(
             break
         own = noise.branch(number)
         stage = _mix(target, population, index, power[index], step_sizes[index], max_rounds, own)
-        step_sizes[index] = stage.tuning.step_sizes
+        step_sizes[index] = stage.moves.tuning.step_sizes
         if schedule is not None:
             schedule.append(stage)
     return population
@@ -119,17 +78,14 @@ def replay(
     """``temper`` new draws (P, R, D) by an earlier run's schedule. The evidence is unbiased."""
     population = Population.of(target.score(x))
     power = torch.zeros_like(population.log_weight[0])
-    for number, stage in enumerate(schedule):
+    for number, (index, moves) in enumerate(schedule):
         own = noise.branch(number)
-        rise = stage.power - power[stage.problems]
-        population.log_weight[:, stage.problems] += (
-            _log_likelihood(population)[:, stage.problems] * rise
-        )
-        power[stage.problems] = stage.power
-        population.resample(stage.problems, own.branch(-1))
-        for done in range(int(stage.rounds.max())):
-            moving = torch.nonzero(stage.rounds > done)[:, 0]
-            _move_some(target, population, stage, moving, own.branch(done))
+        rise = moves.power - power[index]
+        population.log_weight[:, index] += _log_likelihood(population)[:, index] * rise
+        power[index] = moves.power
+        population.resample(index, own.branch(-1).systematic(population.weight[:, index]))
+        moved = moves.run(target.select(index), population.state.select(index), own)
+        population.state = population.state.updated(index, moved)
     population.log_weight += _log_likelihood(population) * (1 - power)
     return population
 
@@ -153,32 +109,18 @@ def _mix(
     noise: Noise,
 ) -> TemperingStage:
     """Resample some problems, and move each until it has forgotten where it was."""
-    population.resample(index, noise.branch(-1))
+    population.resample(index, noise.branch(-1).systematic(population.weight[:, index]))
+    target = target.select(index)
     start = population.state.select(index)
-    tuning = Tuning.of(target.select(index), start.x, step_sizes)
-    stage = TemperingStage(index, power, tuning, torch.zeros_like(index))
-    moving = torch.arange(len(index), device=index.device)
-    for done in range(max_rounds):
-        step_sizes = _move_some(target, population, stage, moving, noise.branch(done))
-        tuning.step_sizes[moving] = step_sizes
-        stage.rounds[moving] += 1
-        now = population.state.select(index[moving])
-        moving = moving[_memory(start.select(moving), now, target.free[index[moving]]) > MIXED]
-        if not len(moving):
-            break
-    return stage
 
+    def is_mixed(some: Tensor, now: ScoredPoints) -> Tensor:
+        return _memory(start.select(some), now, target.free[some]) <= MIXED
 
-def _move_some(
-    target: Target, population: Population, stage: TemperingStage, moving: Tensor, noise: Noise
-) -> Tensor:
-    """One round for some of a stage's problems. Returns better step sizes for them."""
-    index = stage.problems[moving]
-    state = population.state.select(index)
-    tuning = stage.tuning.select(moving)
-    state, step_sizes = move(target.select(index), state, stage.power[moving], tuning, noise)
-    population.state = population.state.updated(index, state)
-    return step_sizes
+    tuning = Tuning.of(target, start.x, step_sizes)
+    moves = Moves(power, tuning, torch.full_like(index, max_rounds))
+    moved = moves.run(target, start, noise, adapt=True, is_mixed=is_mixed)
+    population.state = population.state.updated(index, moved)
+    return TemperingStage(index, moves)
 
 
 def _memory(start: ScoredPoints, now: ScoredPoints, free: Tensor) -> Tensor:
@@ -191,7 +133,7 @@ def _memory(start: ScoredPoints, now: ScoredPoints, free: Tensor) -> Tensor:
 
     by_cell = correlation(precise(start.x), precise(now.x)).where(free, 0)
     of_likelihood = correlation(precise(start.log_likelihood), precise(now.log_likelihood))
-    return of_likelihood.maximum(by_cell.sum(-1) / free.sum(-1))
+    return of_likelihood.maximum(by_cell.sum(-1) / free.sum(-1).clamp(min=1))
 
 
 def _log_likelihood(population: Population) -> Tensor:
@@ -213,11 +155,6 @@ def next_power(log_likelihood: Tensor, power: Tensor, kept: float = KEPT) -> Ten
         log_share = higher.where(enough, log_share)
     raised = (power + (1 - power) * log_share.exp()).maximum(power.nextafter(power + 1))
     return raised.masked_fill(finished, 1)
-
-
-def normalized(log_weight: Tensor) -> Tensor:
-    """Weights (P, ...) that sum to 1, or are all 0."""
-    return log_weight.softmax(0).nan_to_num(0)
 
 
 def effective_count(log_weight: Tensor) -> Tensor:
