@@ -15,6 +15,7 @@ from ..._progress import shows_progress
 from ..._tensors import choose, log_mean, responsibility
 from ..._variables import Noise
 from ..moments import mean_and_variance, moment_start
+from ..particles.effective_size import mixed_size
 from ..particles.solver import PARTICLES_PER_ROUND
 from ..query import Query
 from .member import KEPT_NUMBERS, MemberPosterior, exact_states
@@ -73,9 +74,7 @@ class MixturePosterior:
         self.shares = shares = responsibility(log_evidence)  # (members, N)
         self.log_evidence = log_mean(log_evidence)
         self.exact = ess.isinf().all(0)
-        # The members' own errors, and those of the evidence that weighs them.
-        error = shares.square() * (1 / ess + 4 * (1 - shares).square() * variance)
-        size = 1 / error.where(shares > 0, 0).sum(0)
+        size = mixed_size(shares, ess, variance)
         self.ess = size.clamp(max=self.particles * len(ess)).masked_fill(self.exact, math.inf)
         moments = torch.stack([member.moments for member in self.members])
         self.moments = (shares.unsqueeze(-1) * moments).sum(0)

@@ -14,12 +14,11 @@ from torch import Tensor
 from ..._variables import Noise
 from ..query import Query
 from .completions import Completions
-from .effective_size import trusted_size
+from .effective_size import effective_count, effective_share, trusted_size
 from .population import Population, normalized
 from .proposal import ExploringProposal, FittedProposal, LabelProposal, label_states
 from .tempering import (
     TemperingStage,
-    effective_count,
     next_power,
     rejuvenate,
     replay,
@@ -63,8 +62,7 @@ class Trial:
         # The effective share of draws from the model: as those draws show it, and as all do.
         log_likelihood = (self.log_weight + log_ratio).where(plain, -math.inf)
         apparent = effective_count(log_likelihood) / plain.sum(0)
-        weight = normalized(self.log_weight)
-        share = 1 / (count * (2 * weight.log() + log_ratio).exp().nansum(0))
+        share = effective_share(self.log_weight, log_ratio)
         rare_label = share < UNEVEN * apparent
 
         affordable = min(max(self.particles // PARTICLES_PER_CELL, FEW_CELLS), MAX_CELLS)

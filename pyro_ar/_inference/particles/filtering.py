@@ -9,10 +9,10 @@ from ..._tensors import choose, take
 from ..._variables import Noise, Uniforms
 from ..query import Query
 from ..sweeps import pieces, sweep_piece
+from .effective_size import effective_count
 from .metropolis import ScoredPoints
 from .population import KEPT, Population, normalized
 from .proposal import LabelProposal
-from .tempering import effective_count
 
 
 def particle_filter(

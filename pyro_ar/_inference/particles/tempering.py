@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._tensors import precise
 from ..._variables import Noise
+from .effective_size import effective_count
 from .metropolis import Moves, ScoredPoints, Target, Tuning
 from .population import KEPT, Population
 
@@ -155,8 +156,3 @@ def next_power(log_likelihood: Tensor, power: Tensor, kept: float = KEPT) -> Ten
         log_share = higher.where(enough, log_share)
     raised = (power + (1 - power) * log_share.exp()).maximum(power.nextafter(power + 1))
     return raised.masked_fill(finished, 1)
-
-
-def effective_count(log_weight: Tensor) -> Tensor:
-    """Kish's effective number (...) of weighted particles (P, ...); 0 if none is possible."""
-    return log_weight.softmax(0).square().sum(0).reciprocal().nan_to_num(0)
