@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ._evidence import Evidence
-from ._inference.marginal import NanMasked
+from ._inference.nan_masked import NanMasked
 from ._inference.posterior import Posterior, posterior
 from ._models.ensemble import Ensemble, EnsembleModule
 from ._models.fvsbn import FVSBN, FVSBNModule

@@ -1,6 +1,7 @@
 """A batch of evidence on one model."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from .._evidence import Cells
 from .._models import joint
-from .._models.chain import Chain
+from .._models.chain import Chain, Swept
 from .._tensors import take
-from .._variables import Schema
+from .._variables import Noise, Schema, Uniforms
 from .._variables.row import Conditionals
 
 
@@ -160,3 +161,27 @@ class Query:
                 own = conditionals[cell].log_mass(self.cells.regions[column])
                 log_masses[..., cell] = own.where((self.restricted & self.hidden)[:, column], 0)
         return log_masses
+
+    def pieces(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Cut some positions after each restricted column, whose cells must be drawn inside."""
+        cuts = {int(self.schema.rank[column]) + 1 for column in self.restricted_columns}
+        inner = sorted(cut for cut in cuts if start < cut < stop)
+        return list(itertools.pairwise([start, *inner, stop]))
+
+    def sweep_piece(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
+        """``Chain.sweep`` over one of the ``pieces``, for completions (P, R, D)."""
+        swept = self.model.sweep(x, start, stop, uniforms)
+        column = int(self.schema.order[stop - 1])
+        if column in self.restricted_columns:
+            conditional = swept.conditionals[stop - start - 1]
+            inside = conditional.draw(uniforms.at(-1), self.cells.regions[column])
+            redrawn = self.restricted[:, column] & x[..., column].isnan()
+            swept.rows[..., column] = inside.where(redrawn, swept.rows[..., column])
+        return swept
+
+    def complete(self, x: Tensor, noise: Noise) -> Tensor:
+        """Draw the NaN cells of rows (P, R, D) in order, each given the earlier cells alone."""
+        uniforms = self.schema.uniforms(x, noise)
+        for start, stop in self.pieces(0, len(self.schema)):
+            x = self.sweep_piece(x, start, stop, uniforms.at(slice(start, stop))).rows
+        return x

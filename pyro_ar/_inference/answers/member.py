@@ -15,7 +15,6 @@ from ..moments import moment_columns, tally
 from ..particles.solver import Sampler
 from ..query import Query
 from ..solver import Solution, Solver, solve
-from ..sweeps import complete
 
 KEPT_NUMBERS = 2**25  # of solutions, by one posterior; the other rows are solved again when needed
 
@@ -145,4 +144,4 @@ def _completions(solution: Solution, index: Tensor, count: int, noise: Noise) ->
     for first in range(0, count, size):
         own = noise.branch(first)
         x = solution.draw(min(size, count - first), index, own.branch(0)).where(solved, math.nan)
-        yield x if solved.all() else complete(query, x, own.branch(1))
+        yield x if solved.all() else query.complete(x, own.branch(1))

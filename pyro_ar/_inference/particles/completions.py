@@ -12,7 +12,6 @@ from ..._variables import Noise
 from ..._variables.quantised.nearest import drawable
 from ..._variables.row import Conditionals
 from ..query import Query
-from ..sweeps import complete
 from .metropolis import Candidate, ScoredPoints, Target, uniforms
 from .proposal import Proposal, label_states
 
@@ -54,7 +53,7 @@ class Completions(Target):
         x = precise(query.padded(query.essential).detach()).repeat(count, 1, 1)
         if self.proposal is not None:
             x = self.proposal.fill(x, noise.branch(0))
-        drawn = complete(query, self.values(x).masked_fill(x.isnan(), math.nan), noise.branch(1))
+        drawn = query.complete(self.values(x).masked_fill(x.isnan(), math.nan), noise.branch(1))
         return self.spread(drawn, noise.branch(2)).where(x.isnan(), x)
 
     def spread(self, values: Tensor, noise: Noise) -> Tensor:
@@ -94,7 +93,7 @@ class Completions(Target):
 
         blank = self.values(state.x).masked_fill(block, math.nan)
         if query.restricted_columns:
-            values = complete(query, blank, noise)
+            values = query.complete(blank, noise)
             new = self.score(self.spread(values, noise).where(block, state.x))
         else:  # the sweep has the conditionals already
             swept = query.model.sweep(blank, 0, len(schema), schema.uniforms(blank, noise))

@@ -8,7 +8,6 @@ from torch import Tensor
 from ..._tensors import choose, take
 from ..._variables import Noise, Uniforms
 from ..query import Query
-from ..sweeps import pieces, sweep_piece
 from .effective_size import effective_count
 from .metropolis import ScoredPoints
 from .population import KEPT, Population, normalized
@@ -51,7 +50,7 @@ def particle_filter(
         if proposal is not None:
             columns = schema.order[start:stop]
             particles.x = proposal.fill_columns(particles.x, columns, own.branch(-2))
-        for first, last in pieces(query, start, min(stop, end)):
+        for first, last in query.pieces(start, min(stop, end)):
             part = uniforms.at(slice(first - start, last - start))
             _advance(query, particles, first, last, part, proposal)
     return particles
@@ -79,9 +78,9 @@ def _advance(
     uniforms: Uniforms,
     proposal: LabelProposal | None,
 ) -> None:
-    """Pass one of the ``pieces``. A hidden cell in a range or set brings that one's mass."""
+    """Pass one of the query's pieces. A hidden cell in a range or set brings that one's mass."""
     columns = query.schema.order[start:stop]
-    x, conditionals = sweep_piece(query, particles.x, start, stop, uniforms)
+    x, conditionals = query.sweep_piece(particles.x, start, stop, uniforms)
     terms = query.terms(conditionals, x, query.essential, columns)
     log_mass = query.log_masses(conditionals, terms, columns)
     log_likelihood = log_mass.where(take(query.hidden, columns), terms).sum(-1)
