@@ -7,8 +7,8 @@ in the other. Within one sample, the copies that resampling leaves would pass fo
 import itertools
 import math
 
-import numpy as np
 import torch
+from scipy.spatial import cKDTree
 from torch import Tensor
 from torch.special import digamma
 
@@ -16,7 +16,6 @@ from ..._variables import Noise, Variable
 
 NEIGHBOURS = 10  # more would blur a tight relation, and fewer would be noisier
 MIN_TIES = 40  # draws with one value that make it a point mass, rather than copies of a particle
-CHUNK_DISTANCES = 2**15  # at once, so that they stay in the cache
 
 
 def entropy(first: Tensor, second: Tensor, noise: Noise, variable: Variable) -> float:
@@ -32,10 +31,7 @@ def entropy(first: Tensor, second: Tensor, noise: Noise, variable: Variable) -> 
     spread = x + rounding.clamp(min=variable.resolution) * noise.uniform(x)
     log_probs = []
     for own, other in itertools.permutations([slice(len(first)), slice(len(first), None)]):
-        ascending = spread[other].sort().values
-        padded = torch.nn.functional.pad(ascending, (NEIGHBOURS, NEIGHBOURS), value=math.inf)
-        near = padded.unfold(0, 2 * NEIGHBOURS, 1)[torch.searchsorted(ascending, spread[own])]
-        radius = (near - spread[own, None]).abs().kthvalue(NEIGHBOURS).values
+        radius = _distance_to_neighbour(spread[own, None], spread[other, None])
         log_count = (
             digamma(x.new_tensor(NEIGHBOURS)) - (2 * radius / (variable.resolution or 1)).log()
         )
@@ -43,7 +39,7 @@ def entropy(first: Tensor, second: Tensor, noise: Noise, variable: Variable) -> 
             ties = _count_within(x[other].sort().values, x[own], 0.0)
             is_point = ties >= (MIN_TIES if variable.resolution else NEIGHBOURS)
             log_count = digamma(ties + 1).where(is_point, log_count)
-        log_probs.append(log_count - math.log(len(ascending)))
+        log_probs.append(log_count - math.log(len(x[other])))
     return -float(torch.cat(log_probs).mean())
 
 
@@ -79,7 +75,6 @@ def _ranks(group: Tensor, counts: Tensor, noise: Noise) -> Tensor:
 
 
 def _kraskov(points: Tensor, others: Tensor) -> float:
-    others = others[others[:, 0].argsort()]
     radius = _distance_to_neighbour(points, others)
     total = digamma(points.new_tensor(NEIGHBOURS)) + math.log(len(others))
     for own, theirs in zip(points.unbind(-1), others.unbind(-1), strict=True):
@@ -89,29 +84,9 @@ def _kraskov(points: Tensor, others: Tensor) -> float:
 
 
 def _distance_to_neighbour(points: Tensor, others: Tensor) -> Tensor:
-    """In the maximum norm, from points (n, 2) to the k-th nearest of others that ascend in x.
-
-    It searches a window of the others, and widens that where a nearer one might lie outside.
-    """
-    count = len(others)
-    x, y = torch.nn.functional.pad(others.T, (count, count), value=math.inf)
-    place = torch.searchsorted(others[:, 0].contiguous(), points[:, 0].contiguous()) + count
-    radius = torch.empty_like(points[:, 0])
-    pending = torch.arange(len(points), device=points.device)
-    reach = min(
-        math.isqrt(count * NEIGHBOURS) // 4 + NEIGHBOURS, count
-    )  # half of what independence needs
-    while len(pending):
-        unsure = []
-        for part in pending.split(max(CHUNK_DISTANCES // reach, 1)):
-            across = x.unfold(0, 2 * reach, 1)[place[part] - reach].sub_(points[part, :1]).abs_()
-            up = y.unfold(0, 2 * reach, 1)[place[part] - reach].sub_(points[part, 1:]).abs_()
-            nearest = np.partition(across.maximum(up).numpy(), NEIGHBOURS - 1)  # faster than topk
-            radius[part] = torch.from_numpy(nearest[:, NEIGHBOURS - 1])
-            unsure.append(part[radius[part] > across[:, 0].minimum(across[:, -1])])
-        pending = torch.cat(unsure) if reach < count else pending[:0]
-        reach = min(2 * reach, count)
-    return radius
+    """In the maximum norm, from each of some points (n, C) to the k-th nearest of the others."""
+    distances, _ = cKDTree(others.numpy()).query(points.numpy(), k=[NEIGHBOURS], p=math.inf)
+    return torch.from_numpy(distances[:, 0])
 
 
 def _count_within(ascending: Tensor, centres: Tensor, radius: Tensor | float) -> Tensor:
