@@ -105,7 +105,7 @@ class Query:
         """How many completions fit in a chunk of work, if each takes ``extra`` numbers more."""
         shapes = self.chain.shapes()
         copied = sum(math.prod(event) for batch, event in shapes if math.prod(batch) > 1)
-        return max(joint.rows_in_a_chunk(self.chain, copied + extra), 1)
+        return joint.rows_in_a_chunk(self.chain, copied + extra)
 
     def chunks(self, copies: int) -> tuple[Tensor, ...]:
         """Indices of rows, so that ``copies`` completions of each fit in a chunk."""

@@ -12,7 +12,6 @@ from torch import nan
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._models import joint
 
 from .. import reference
 from ..samples import DISCRETE, build, gradients, hide, randomize
@@ -247,7 +246,7 @@ def test_chunking_and_batched_weights_change_nothing(monkeypatch):
     weights, biases = torch.randn(3, 1, 5, 5), torch.randn(7, 5)
     evidence = hide(torch.randint(2, (7, 5)).float(), 0.5)
     separate = torch.stack([ar.posterior(ar.FVSBN(w[0], biases), evidence).mean for w in weights])
-    monkeypatch.setattr(joint, "CHUNK_CELLS", 100)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 100)
     assert_close(ar.posterior(ar.FVSBN(weights, biases), evidence).mean, separate)
 
 

@@ -134,7 +134,7 @@ def test_a_sequence_in_chunks_scores_as_a_whole(monkeypatch):
     x = module(9, context).sample()
     x[0, 3:] = nan
     whole = module(9, context).log_prob(x)
-    monkeypatch.setattr(network, "CHUNK_CELLS", 200)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 200)
     assert_close(module(9, context).log_prob(x), whole)
 
 

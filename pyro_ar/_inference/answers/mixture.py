@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..._chunks import chunk_size
 from ..._evidence import Cells
-from ..._models import joint as joints
 from ..._models.joint import Joint
 from ..._progress import shows_progress
 from ..._tensors import choose, log_mean, responsibility
@@ -105,7 +105,7 @@ class MixturePosterior:
 
     def chunks(self, rows: Tensor, count: int) -> Iterator[Tensor]:
         """Some rows, in parts for which ``count`` draws take bounded memory."""
-        size = max(joints.CHUNK_CELLS // (count * self.schema.outputs), 1)
+        size = chunk_size(count * self.schema.outputs)
         yield from rows.split(size) if len(rows) else ()
 
     @torch.no_grad()

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ... import _checks as checks
+from ..._chunks import chunk_size
 from ..._scan import runtime
 from ..._tensors import constant, linear
 from ..._variables import Noise, Schema
-from ..joint import CHUNK_CELLS, Joint
+from ..joint import Joint
 from ..nade_chain import NADEChain
 from ..parameters import shifted_bias
 from .differencing import Differencing, Past
@@ -207,7 +208,7 @@ class Network:
         """Stretches of time that each take bounded memory."""
         sequences = _batch_shape(state, steps).numel()
         width = int(sum(self.context_output_weight.shape[-2:]))
-        length = max(CHUNK_CELLS // max(int(sequences) * width, 1), 1)
+        length = chunk_size(int(sequences) * width)
         for start in range(0, steps.x.shape[-2], length):
             yield steps.between(start, start + length)
 
