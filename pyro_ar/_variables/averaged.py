@@ -1,5 +1,9 @@
-"""Mixtures of the conditionals in one batch."""
+"""Mixtures of conditionals."""
 
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
 from torch import Tensor
 
 from .._tensors import log_sum, pick, widened
@@ -11,34 +15,80 @@ from .variable import Variable
 
 
 class Averaged(Conditional):
-    """The mean (...) of ``parts`` (..., K), with ``log_weights`` (..., K) that sum to 1."""
+    """A mixture of K ``parts``, with ``log_weights`` that sum to 1.
 
-    def __init__(self, parts: Conditional, log_weights: Tensor) -> None:
+    In both, the parts run along ``dim``, which is negative. The result's batch lacks it.
+    """
+
+    def __init__(self, parts: Conditional, log_weights: Tensor, dim: int = -1) -> None:
         self.parts = parts
         self.log_weights = log_weights
+        self.dim = dim
 
     @property
     def like(self) -> Tensor:
-        return self.parts.like[..., 0]
+        return torch.broadcast_tensors(self.parts.like, self.log_weights)[0].select(self.dim, 0)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return log_sum(self.log_weights + self.parts.log_prob(x.unsqueeze(-1)), [-1])
+        return self._mix(self.parts.log_prob(self._for_each_part(x)))
 
     def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
-        own = self.parts.log_mass_between(low.unsqueeze(-1), high.unsqueeze(-1))
-        return log_sum(self.log_weights + own, [-1])
+        own = self.parts.log_mass_between(self._for_each_part(low), self._for_each_part(high))
+        return self._mix(own)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        means, variances = self.parts.moments()
-        weights = self.log_weights.exp().expand_as(means)
-        return pooled(*(part.movedim(-1, 0) for part in (weights, means, variances)))
+        by_part = torch.broadcast_tensors(self.log_weights.exp(), *self.parts.moments())
+        return pooled(*(own.movedim(self.dim, 0) for own in by_part))
 
     def ends(self) -> tuple[Tensor, Tensor] | None:
-        ends = self.parts.ends()
-        return ends if ends is not None and not ends[0].dim() else None
+        if (ends := self.parts.ends()) is None:
+            return None
+        low, high = ends
+        absent = self.log_weights.isneginf()
+        lowest = low.where(~absent, math.inf).amin(self.dim)
+        return lowest, high.where(~absent, -math.inf).amax(self.dim)
 
     def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
-        return self.parts.search(reaches, like, tries // self.log_weights.shape[-1])
+        return self.parts.search(reaches, like, tries // self.log_weights.shape[self.dim])
+
+    def _for_each_part(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(max(self.dim, -1 - x.dim()))
+
+    def _mix(self, log_probs: Tensor) -> Tensor:
+        return log_sum(self.log_weights + log_probs, [self.dim])
+
+
+class Stacked(Conditional):
+    """K conditionals (...) of any classes as one batch (..., K). Arguments are (..., 1)."""
+
+    def __init__(self, members: Sequence[Conditional]) -> None:
+        self.members = members
+
+    @property
+    def like(self) -> Tensor:
+        return _stack(member.like for member in self.members)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return _stack(member.log_prob(x.squeeze(-1)) for member in self.members)
+
+    def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
+        bounds = low.squeeze(-1), high.squeeze(-1)
+        return _stack(member.log_mass_between(*bounds) for member in self.members)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        means, variances = zip(*(member.moments() for member in self.members), strict=True)
+        return _stack(means), _stack(variances)
+
+    def ends(self) -> tuple[Tensor, Tensor] | None:
+        known = [ends for member in self.members if (ends := member.ends()) is not None]
+        if len(known) < len(self.members):
+            return None
+        lows, highs = zip(*known, strict=True)
+        return _stack(lows), _stack(highs)
+
+
+def _stack(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*tensors), -1)
 
 
 class MemberMean(Averaged):

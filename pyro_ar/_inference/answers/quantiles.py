@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._tensors import widened
-from ..._variables import Region
-from ..._variables.conditional import last_short, least
+from ..._tensors import precise, widened
+from ..._variables import Conditional, Region
+from ..._variables.averaged import Averaged, Stacked
+from ..._variables.conditional import Point, last_short, least
 from ..._variables.noise import EvenNoise
+from ..query import Query
 from .member import MemberPosterior
 from .mixture import MixturePosterior
 
@@ -108,41 +110,41 @@ def _is_exact(member: MemberPosterior, column: int) -> Tensor:
 
 
 def _part(mixture: MixturePosterior, column: int, rows: Tensor, count: int) -> RowCdfs:
-    curves = []
+    parts = []
+    shares = []
     draws = []
-    for member in mixture.members:
+    for member, share in zip(mixture.members, mixture.shares[:, rows], strict=True):
         x = member.draw(rows, count, EvenNoise(mixture.seed))
         x = x.where(~x.isnan(), mixture.centre[rows])  # where this member has no share
-        curves.append(_averaged(member, column, rows, x))
         draws.append(x[..., column])
+        # A cell's conditional is its posterior, given a draw, only if no evidence depends on it.
+        query = member.query.select(rows)
+        free = ~query.essential[:, column]
+        if free.any():
+            parts.append(_mean_within(query.model.conditional(x, column), query, column, count))
+            shares.append(share * free)
+        if not free.all():
+            parts.append(_mean_within(Point(draws[-1]), query, column, count))
+            shares.append(share * ~free)
+    whole = Averaged(Stacked(parts), torch.stack(shares, -1).log())
+    region = _region(mixture.members[0].query.select(rows), column)
 
-    def mixed(value: Tensor) -> Tensor:
-        own = torch.stack([curve(value) for curve in curves])
-        return (mixture.shares[:, rows] * own).sum(0)
+    def cdf(value: Tensor) -> Tensor:
+        return whole.log_mass(region.intersection(Region.below(value))).exp()
 
-    return RowCdfs(rows, mixed, torch.cat(draws) if count > 1 else None)
+    return RowCdfs(rows, cdf, torch.cat(draws) if count > 1 else None)
 
 
-def _averaged(member: MemberPosterior, column: int, rows: Tensor, x: Tensor) -> Curve:
-    """The mean CDF of the conditionals at draws (n, r, D), or the share of the draws themselves.
+def _mean_within(parts: Conditional, query: Query, column: int, count: int) -> Averaged:
+    """The mean (r,) of parts (n, r), each scaled to a mass of 1 in the cell's range or set."""
+    log_mass = precise(parts.log_mass(_region(query, column))).expand(count, len(query))
+    log_weights = (-math.log(count) - log_mass).where(log_mass.isfinite(), -math.inf)
+    return Averaged(parts, log_weights, dim=-2)
 
-    A cell's conditional is its posterior, given the draw, only if no evidence depends on it.
-    """
-    query = member.query.select(rows)
-    free = ~query.essential[:, column]
-    if not free.any():
-        return lambda value: (x[..., column] <= value).float().mean(0)
-    conditional = query.model.conditional(x, column)
-    everything = Region.below(torch.full_like(x[0, :, column], math.inf))
-    region = query.cells.regions.get(column, everything)
-    log_whole = conditional.log_mass(region)
 
-    def curve(value: Tensor) -> Tensor:
-        log_below = conditional.log_mass(region.intersection(Region.below(value)))
-        below = (log_below - log_whole).exp().nan_to_num(0)
-        return widened(below.where(free, x[..., column] <= value)).mean(0)
-
-    return curve
+def _region(query: Query, column: int) -> Region:
+    everything = Region.below(torch.full_like(query.typical[:, column], math.inf))
+    return query.cells.regions.get(column, everything)
 
 
 def _first(reaches: Curve, ascending: Tensor) -> Tensor:
