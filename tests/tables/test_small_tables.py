@@ -62,14 +62,15 @@ def test_a_label_follows_two_cells_that_tell_little_apart():
 
 
 @pytest.mark.slow
-def test_a_label_alone_gives_its_groups_own_mean_and_the_spread_within_groups():
+def test_a_label_alone_gives_its_groups_own_mean_and_spread():
     """Though the other numbers, when they are known, leave the label little to say."""
     df, table = penguins()
-    seen = df.groupby("species").body_mass_g.agg(["mean", "std"])
+    seen = df.groupby("species").body_mass_g.agg(["mean", "std", "count", pd.Series.kurt])
     answer = table.query("body_mass_g", seen.index.to_frame(), quantiles=[])
     assert ((answer["mean"] - seen["mean"]).abs() < 0.25 * seen["std"]).all()
-    within = (df.body_mass_g - df.species.map(seen["mean"])).std()
-    assert answer["std"].tolist() == pytest.approx([within] * 3, rel=0.1)
+    # The standard error of a sample's log deviation, from its excess kurtosis: 5%, 10% and 5%.
+    error = np.sqrt((seen["kurt"] + 2) / (4 * seen["count"]))
+    assert (np.log(answer["std"] / seen["std"]).abs() < 3 * error).all()
 
 
 @functools.cache
