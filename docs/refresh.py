@@ -14,9 +14,7 @@ import pictures
 import pyro
 import torch
 
-BLOCK = re.compile(
-    r"(```python\n(.*?)```\n)(?:(\n(?:<!-- varies -->\n)?```text\n).*?```\n)?", re.DOTALL
-)
+BLOCK = re.compile(r"(```python\n(.*?)```\n)(?:(\n(?:<!--[^\n]*\n)?```text\n).*?```\n)?", re.DOTALL)
 
 
 def refresh(page: Path) -> None:

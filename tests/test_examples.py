@@ -14,7 +14,7 @@ PAGES = [
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if "```python" in path.read_text()
 ]
-BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n(<!-- varies -->\n)?```text\n(.*?)```)?", re.DOTALL)
+BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n(<!--[^\n]*\n)?```text\n(.*?)```)?", re.DOTALL)
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
@@ -58,7 +58,7 @@ def test_page(page, tmp_path, monkeypatch, capsys):
     for code, varies, shown in BLOCK.findall(page.read_text()):
         exec(compile(code, page.name, "exec"), names)
         printed = capsys.readouterr().out
-        if varies:
+        if "varies" in varies:
             assert len(printed.splitlines()) == pytest.approx(len(shown.splitlines()), abs=2)
         elif shown:
             assert agree(printed, shown), f"{code}printed:\n{printed}but the page has:\n{shown}"
