@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 import pyro_ar
-from pyro_ar._models.orderless.separate import SeparateChain
-from pyro_ar._models.orderless.shared import SharedChain
+from pyro_ar._models.orderless.separate.chain import SeparateChain
+from pyro_ar._models.orderless.shared.chain import SharedChain
 
 ROOT = Path(pyro_ar.__file__).parent
 LAYERS = [

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from .._models import start
-from .._models.orderless import OrderlessNADEModule, gaussian
+from .._models.orderless import OrderlessNADEModule
 from .._models.orderless.chain import OrderlessChain
-from .._models.orderless.gaussian import FullGaussian, Normals
-from .._models.orderless.indicators import indicator_values
-from .._models.orderless.shared import SharedChain, of_hidden_cells
+from .._models.orderless.gaussians import full as gaussian
+from .._models.orderless.gaussians.full import FullGaussian, Normals
+from .._models.orderless.gaussians.indicators import indicator_values
+from .._models.orderless.shared.chain import SharedChain, of_hidden_cells
 from .._models.parameters import weight
 from .._tensors import joined, take
 from .._variables import Variable

@@ -12,8 +12,9 @@ import pyro_ar as ar
 from pyro_ar._evidence import Cells, cells_of
 from pyro_ar._models.base import joint_of
 from pyro_ar._models.module import internals
-from pyro_ar._models.orderless import gaussian, masks, network
+from pyro_ar._models.orderless import masks, network
 from pyro_ar._models.orderless.distribution import chain_of
+from pyro_ar._models.orderless.gaussians import full as gaussian
 from pyro_ar._models.orderless.stochastic_em import fill
 from pyro_ar._variables import Noise
 

@@ -13,8 +13,9 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._models.orderless import factor_analysis, wiring
-from pyro_ar._models.orderless.gaussian import FullGaussian
+from pyro_ar._models.orderless.gaussians import factors as factor_analysis
+from pyro_ar._models.orderless.gaussians.full import FullGaussian
+from pyro_ar._models.orderless.separate import wiring
 from pyro_ar._variables import Region, Uniforms
 from pyro_ar._variables.averaged import MemberMean
 from pyro_ar._variables.quantised import infer_quantised, with_copy_sources

@@ -17,7 +17,7 @@ from ..._variables import Conditional, Uniforms
 from ..._variables.conditional import Point
 from ..._variables.row import Conditionals, Listed
 from ..chain import Swept
-from .gaussian import Normals
+from .gaussians.full import Normals
 from .network import OrderlessNetwork
 from .pinned import Pinned
 from .predicted import Picked, Predicted

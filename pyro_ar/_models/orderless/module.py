@@ -16,16 +16,20 @@ from .. import start
 from ..base import from_chain
 from ..module import AutoregressiveModule
 from ..parameters import shifted_bias, weight
-from . import factor_analysis, gaussian, indicators, initial, wiring
+from . import start as initial
 from .chain import OrderlessChain
 from .distribution import OrderlessNADE
+from .gaussians import factors as factor_analysis
+from .gaussians import full as gaussian
+from .gaussians import indicators
 from .masks import prefix_masks
 from .network import input_starts
 from .objective import OrderlessObjective
-from .separate import SeparateChain
-from .separate_objective import SeparateObjective
-from .shared import SharedChain
-from .shared_objective import SharedObjective
+from .separate import wiring
+from .separate.chain import SeparateChain
+from .separate.objective import SeparateObjective
+from .shared.chain import SharedChain
+from .shared.objective import SharedObjective
 
 MAX_SEPARATE = 1024  # columns: the screen and the factor analysis take their square and cube
 MAX_FULL = 64  # numeric columns of separate networks, above which the Gaussian has factors

@@ -19,7 +19,7 @@ from ..._variables import Schema, Units
 from ..._variables.quantised.batched import quantised_columns
 from ..._variables.units import UNSCALED
 from ..any_order import AnyOrderChain
-from .gaussian import Normals
+from .gaussians.full import Normals
 from .predicted import Predicted
 
 SOFT_LIMIT = 3.0  # inputs grow as a logarithm from about here, so no draw can run away

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._variables import Schema
-from ..._variables.quantised.grid import stacked
+from ...._variables import Schema
+from ...._variables.quantised.grid import stacked
 
 PAIRS = 1024  # of a column and one that it reads: every pair up to 32 columns
 FEWEST_READ = 8  # columns, however wide the row; the Gaussian still reads all the numbers

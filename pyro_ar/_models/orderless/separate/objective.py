@@ -6,16 +6,16 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..._evidence import Cells
-from ..._tensors import constant
-from ..._variables import Noise
-from ..joint import Joint
-from ..objective import Marginal
-from .distribution import chain_of
-from .masks import mostly_shown_masks
-from .objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
-from .separate import SeparateChain
-from .stochastic_em import Filled, fill
+from ...._evidence import Cells
+from ...._tensors import constant
+from ...._variables import Noise
+from ...joint import Joint
+from ...objective import Marginal
+from ..distribution import chain_of
+from ..masks import mostly_shown_masks
+from ..objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
+from ..stochastic_em import Filled, fill
+from .chain import SeparateChain
 from .wiring import Wiring
 
 PASSES = 3  # in which a row's holes are drawn one after another; each runs every network

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import linear, take
-from .gaussian import MAX_ROUNDS, TOLERANCE, Normals, in_float64, some_rows
+from ...._tensors import linear, take
+from .full import MAX_ROUNDS, TOLERANCE, Normals, in_float64, some_rows
 
 MAX_FACTORS = 32  # each row's solve costs the square of their number for each column
 LEAST_NOISE = 1e-6  # as a share of a column's variance, so that a leverage never rounds to 1

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..._evidence import Cells
-from ..._variables import Noise
-from ..joint import Joint
-from ..objective import Marginal
-from .chain import OrderlessChain
-from .distribution import chain_of
-from .masks import prefix_masks
-from .network import Dropout
-from .objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
-from .stochastic_em import Filled
+from ...._evidence import Cells
+from ...._variables import Noise
+from ...joint import Joint
+from ...objective import Marginal
+from ..chain import OrderlessChain
+from ..distribution import chain_of
+from ..masks import prefix_masks
+from ..network import Dropout
+from ..objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
+from ..stochastic_em import Filled
 
 PASSES_IN_TRAINING = 8  # the most in which a row's holes are drawn one after another
 PASSES_HELD_OUT = 32  # more, since that is rarer and decides when to stop

@@ -13,7 +13,7 @@ from ..._variables.quantised import Quantised
 from ..._variables.scales import frequent_value
 from ..joint import rows_in_a_chunk
 from .chain import OrderlessChain
-from .separate import SeparateChain
+from .separate.chain import SeparateChain
 
 TIGHT = 0.02  # the share of a column's variance that the others leave, below which it is tied
 RARE_VARIANCE = 0.02  # added to an indicator's own, so that a rare one is not a huge input

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import constant, take
-from ..._variables import Schema
+from ...._tensors import constant, take
+from ...._variables import Schema
 
 MAX_INDICATORS = 16  # since each row's solve costs the cube of the Gaussian's size
 MIN_CELLS = 5  # of a label, since the Gaussian does not shrink its mean as a network does

@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import constant, joined, take
-from ..._variables.quantised.batched import quantised_columns
-from ..._variables.row import Conditionals
-from .chain import OrderlessChain
-from .factor_analysis import FactorGaussian
-from .gaussian import FullGaussian, Normals
-from .indicators import MAX_LOG_ODDS, indicator_values, logit_signs
-from .network import Dropout, Selection, softened
-from .predicted import Predicted
+from ...._tensors import constant, joined, take
+from ...._variables.quantised.batched import quantised_columns
+from ...._variables.row import Conditionals
+from ..chain import OrderlessChain
+from ..gaussians.factors import FactorGaussian
+from ..gaussians.full import FullGaussian, Normals
+from ..gaussians.indicators import MAX_LOG_ODDS, indicator_values, logit_signs
+from ..network import Dropout, Selection, softened
+from ..predicted import Predicted
 from .wiring import Wiring
 
 

@@ -7,10 +7,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .chain import OrderlessChain
-from .gaussian import FullGaussian, Normals
-from .network import Dropout, Selection, softened
-from .predicted import Predicted
+from ..chain import OrderlessChain
+from ..gaussians.full import FullGaussian, Normals
+from ..network import Dropout, Selection, softened
+from ..predicted import Predicted
 
 
 class SharedState(NamedTuple):

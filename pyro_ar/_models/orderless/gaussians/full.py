@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import linear, take, thinned
+from ...._tensors import linear, take, thinned
 
 MAX_LINKED = 32  # columns of a shared network: each row's solve costs the cube of their number
 MAX_CANDIDATES = 2048  # the columns among which those are chosen

@@ -1,0 +1,1 @@
+"""The Gaussians from which both networks start."""

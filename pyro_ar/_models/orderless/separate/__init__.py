@@ -1,0 +1,1 @@
+"""A small network for each column, which suits tables."""
