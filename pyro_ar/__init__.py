@@ -19,8 +19,8 @@ from ._pyro.objectives.elbo import LeaveOneOutELBO
 from ._pyro.register import register
 from ._search.learn import learn_edges
 from ._storage import load, save
-from ._training.descent import FitResult
 from ._training.fit import fit
+from ._training.loop import FitResult
 from ._variables import Binary, Integer, Nominal, Real
 
 if TYPE_CHECKING:

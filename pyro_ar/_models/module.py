@@ -89,16 +89,6 @@ class DensityModule(nn.Module):
     def _objective(self) -> Objective:
         return Objective(self)
 
-    def _internals(self) -> Internals:
-        return Internals(
-            schema=self._schema,
-            parts=self._parts(),
-            objective=self._objective,
-            is_fresh=self._is_fresh,
-            initialize=self._initialize,
-            config=self._config,
-        )
-
     def __getstate__(self) -> dict[str, Any]:
         make_picklable(self.parameters())
         return super().__getstate__()
@@ -106,7 +96,19 @@ class DensityModule(nn.Module):
 
 def internals(module: DensityModule) -> Internals:
     """The one way into a module from outside it."""
-    return module._internals()
+    return Internals(
+        schema=module._schema,
+        parts=module._parts(),
+        objective=module._objective,
+        is_fresh=module._is_fresh,
+        initialize=module._initialize,
+        config=module._config,
+    )
+
+
+def models_in(module: nn.Module) -> list["AutoregressiveModule"]:
+    """The single models within any torch module, itself included."""
+    return [part for part in module.modules() if isinstance(part, AutoregressiveModule)]
 
 
 class AutoregressiveModule(DensityModule):

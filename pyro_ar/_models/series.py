@@ -35,7 +35,7 @@ class Windows(NamedTuple):
 
 
 class SeriesModule(AutoregressiveModule):
-    """A module of sequences. Its objective's losses take ``Windows`` in place of a ``Joint``."""
+    """A module of sequences. Its objective's batches have ``Windows`` as their context."""
 
     context_layout: Tensor
 

@@ -181,7 +181,7 @@ class SmoothedLikelihood(Objective):
 
     module: BayesianNetworkModule
 
-    def log_prior(self) -> Tensor | float:
+    def log_prior(self, rows: float) -> Tensor | float:
         return sum(node.log_prior() for node in self.module.nodes)
 
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:

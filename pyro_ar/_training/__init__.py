@@ -1,0 +1,1 @@
+"""``fit``, and the one training loop."""

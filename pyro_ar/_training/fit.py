@@ -1,6 +1,9 @@
-"""``fit``: the split of the data, and the loops over members and penalties."""
+"""``fit``: it reads and splits the data, starts the module, and hands each run to the loop."""
 
 import copy
+import dataclasses
+import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +11,23 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .._models.module import Sample
+from .._models.module import DensityModule, Sample, fit_units, internals, models_in
+from .._models.objective import Batch, ColumnwiseObjective
 from .._models.series import SeriesModule
 from .._progress import shows_progress
 from .._variables import Noise
-from .data_validation import validate
-from .descent import FitResult, descend
-from .imputation import in_two_stages
-from .learner import Learner, learner_of
-from .losses import RobustLoss, Validator
+from .encoders import EncoderFormat, EncoderLikelihood, EncoderObjective
+from .likelihood import Likelihood, Task, Validator
+from .loop import FitResult, Run, descend
 from .process_group import ProcessGroup
-from .rows import Rows, checked_fraction
-from .sequences import sequence_tasks
-from .sources import source_of
-from .task import Task, tasks_of
+from .reading import RowReader
+from .robust import RobustLoss
+from .rows import Rows
+from .sequences import SequenceReader
+from .settings import Settings, candidates
+from .sources import RowFormat
+
+Reader = RowReader | SequenceReader
 
 
 def fit(
@@ -117,79 +123,166 @@ def train(
     **options: Any,
 ) -> FitResult:
     """``fit``, with its randomness handed in. It may ``skip_holes`` that depend on nothing."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"fit needs a pyro_ar module, such as NADEModule, found {type(module).__name__}"
+        )
     group = ProcessGroup(module)
-    learner = learner_of(module, data, context)
-    learner.skips_holes = skip_holes
-    if not any(p.requires_grad for p in module.parameters()):
+    if isinstance(module, DensityModule):
+        own = internals(module)
+        objective = own.objective()
+        parts = [internals(part).objective() for part in own.parts]
+        context_shape = (module.context_features,) if module.context_features else None
+        form = RowFormat(own.schema, next(module.parameters()), context_shape)
+        folds = objective.members
+    else:
+        objective = EncoderObjective(module)
+        parts = [objective]
+        form = EncoderFormat(module, data, context)
+        folds = 1  # since an encoder would pass on the rows that a member holds out
+    if not _is_trainable(module):
         raise ValueError("the module has no parameter to fit: all are frozen")
     noise = Noise(int(group.first(noise.next_seed())))
-    if isinstance(module, SeriesModule):
-        if weights is not None:
-            raise ValueError("fit takes no weights for sequences; repeat one to count it twice")
-        return _search(sequence_tasks(module, data, context, validation, group, noise, options))
+    reader: Reader = (
+        SequenceReader(module, form) if isinstance(module, SeriesModule) else RowReader(form, noise)
+    )
 
-    for_workers = Noise(noise.next_seed())
-    rows = Rows("data", learner, source_of("data", learner, data, context, for_workers), weights)
-    held_out = isinstance(validation, numbers.Real)
-    valid: Rows | None = None
-    folds = learner.folds() if held_out else 1
-    if held_out and folds == 1:
-        rows, valid = rows.split(checked_fraction(validation), noise)
-    elif not held_out and validation is not None:
-        valid = _validation_rows(learner, validation, for_workers)
-    sample = validate(rows, valid, group, held_out)
-    if folds > 1:  # every row trains some member, so all of them set the start
-        rows, valid = rows.split(checked_fraction(validation), noise, folds)
+    rows = reader.read("data", data, context, weights)
+    rows, valid, sample = _split(reader, rows, validation, folds, noise)
+    _require_shared(reader, rows, valid, sample, group)
+    options["progress"] = options.get("progress") and group.rank == 0
+    plans = [candidates(options, p.defaults(rows.count), rows.count, bool(valid)) for p in parts]
 
     results: list[FitResult] = []
-    for tasks in [tasks_of(part, rows, valid, group, noise, **options) for part in learner.parts()]:
-        part = tasks[0].learner
+    for part, plan in zip(parts, plans, strict=True):
         if results and options.get("l1") is not None:  # the first member chooses for all
-            tasks = [tasks[0]._replace(l1=results[0].l1)]
-        part.prepare(sample, group)
-        if any(p.requires_grad for p in part.module.parameters()):
-            results.append(_fit_part(tasks, sample))
-    if part.module is module:
+            plan = [plan[0]._replace(l1=results[0].l1)]
+        part.skips_holes = skip_holes
+        _start(part.module, reader, sample, group)
+        if _is_trainable(part.module):
+            results.append(_fit_part(Task(part, rows, valid, group, noise), plan, reader, sample))
+    if parts[0].module is module:
         return results[0]
-    train_nll = Validator(learner).evaluate(rows, group).losses.tolist()
-    validation_nll = (
-        [] if valid is None else Validator(learner).evaluate(valid, group).losses.tolist()
-    )
+    train_nll = Validator(objective).evaluate(rows, group).losses.tolist()
+    validation_nll = Validator(objective).evaluate(valid, group).losses.tolist() if valid else []
     return FitResult(train_nll, validation_nll, 0, results[0].l1, tuple(results))
 
 
-def _fit_part(tasks: list[Task], sample: Sample) -> FitResult:
-    learner = tasks[0].learner
-    rows = tasks[0].train
-    if not learner.has_separate_columns():  # those compress each cell's residual themselves
-        robust_loss = RobustLoss.of(learner, sample)
-        return _search([task._replace(robust_loss=robust_loss) for task in tasks])
-    if rows.complete or rows.has_regions or learner.skips_holes:
-        return _search(tasks)
-    return in_two_stages(_search, tasks)
+def _split(
+    reader: Reader, rows: Rows, validation: Any, folds: int, noise: Noise
+) -> tuple[Rows, Rows | None, Sample]:
+    """The training rows and any held-out ones, both checked, and a sample to start from."""
+    if validation is None:
+        return rows, None, reader.check(rows, None, held_out=False)
+    if not isinstance(validation, numbers.Real):
+        valid = reader.read("validation", *_with_context(reader, validation))
+        return rows, valid, reader.check(rows, valid, held_out=False)
+    fraction = float(validation)
+    if not 0 < fraction < 1:
+        raise ValueError(
+            f"a validation fraction must be between 0 and 1, found {validation}; None holds "
+            "nothing out"
+        )
+    if folds > 1:  # every row trains some member, so all of them set the start
+        sample = reader.check(rows, None, held_out=True)
+        return *rows.split(fraction, noise, folds), sample
+    rows, valid = rows.split(fraction, noise)
+    return rows, valid, reader.check(rows, valid, held_out=True)
 
 
-def _validation_rows(learner: Learner, validation: Any, noise: Noise) -> Rows:
-    data = validation
-    context = None
-    if isinstance(validation, tuple) and len(validation) == 2:
-        data, context = validation
-    if learner.context_shape is not None and context is None and not isinstance(data, DataLoader):
-        raise ValueError("this module needs a context, so validation must be (rows, context)")
-    return Rows("validation", learner, source_of("validation", learner, data, context, noise))
+def _with_context(reader: Reader, validation: Any) -> tuple[Any, Any]:
+    needs_context = reader.form.context_shape is not None
+    is_pair = isinstance(validation, tuple) and len(validation) == 2
+    if is_pair and (needs_context or isinstance(reader, RowReader)):  # or else, two sequences
+        return validation
+    if needs_context and not isinstance(validation, DataLoader):
+        raise ValueError(
+            f"this module needs a context, so validation must be ({reader.noun}, context)"
+        )
+    return validation, None
 
 
-def _search(tasks: list[Task]) -> FitResult:
-    """Descend from the same start in each task, and keep the best on validation."""
-    if len(tasks) == 1:
-        return descend(tasks[0]).result
-    module = tasks[0].learner.module
+def _require_shared(
+    reader: Reader, rows: Rows, valid: Rows | None, sample: Sample, group: ProcessGroup
+) -> None:
+    """Several processes must hold the same data, and enough for each to take a share."""
+    if group.size == 1:
+        return
+    if rows.index is None or (valid is not None and valid.index is None):
+        raise ValueError("several processes cannot share an iterable dataset or a custom sampler")
+    checksum = float(sample.x.cpu().double().nansum()) + rows.mean_weight
+    if not (group.agree(rows.count) and group.agree(checksum)):
+        raise ValueError("every process must pass the same data to fit, which shards it itself")
+    if len(rows.index) < group.size:
+        raise ValueError(
+            f"too few {reader.noun} to fit: found {len(rows.index)} for {group.size} processes"
+        )
+
+
+def _start(module: nn.Module, reader: Reader, sample: Sample, group: ProcessGroup) -> None:
+    """Give all ranks one start, from the data wherever a model is untouched."""
+    untouched = [model for model in models_in(module) if group.first(internals(model).is_fresh())]
+    group.share(module)
+    for model in untouched:
+        reader.initialize(model, module, sample)
+
+
+def _fit_part(task: Task, plan: list[Settings], reader: Reader, sample: Sample) -> FitResult:
+    rows = task.train
+    if isinstance(task.objective, ColumnwiseObjective):  # which compresses each residual itself
+        has_holes = not (rows.complete or rows.has_regions or task.objective.skips_holes)
+        return _in_two_stages(task, plan) if has_holes else _best_run(task, plan)
+    schema = rows.form.schema
+    if schema.any_scaled:  # only a scaled cell can be an outlier
+        batch = reader.typical_batch(sample)
+        losses = Validator(task.objective).losses(batch, Noise(0))
+        log_scales = fit_units(sample.x, schema.variables).scale.log()
+        task = task._replace(robust_loss=RobustLoss.above(losses, batch.cells, log_scales))
+    return _best_run(task, plan)
+
+
+def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
+    """One step of Monte Carlo EM: fit the known cells, and then rows that this first fit completes.
+
+    The known cells alone teach a cell's distribution given all the others, if those decide what is
+    missing. The completed rows then correct the distributions given fewer cells, in half the
+    epochs. A flexible model that completed its own rows at every step would drift wherever most
+    cells are missing.
+    """
+    skipping = copy.copy(task.objective)
+    skipping.skips_holes = True
+    first = _best_run(task._replace(objective=skipping), plan)
+
+    completing = functools.partial(_completed, copy.deepcopy(skipping))
+    train = task.train.changed(functools.partial(completing, Noise(task.noise.next_seed())))
+    valid = task.valid and task.valid.changed(lambda batch: completing(Noise(0), batch))
+    settings = plan[0]._replace(l1=first.l1, epochs=math.ceil(plan[0].epochs / 2))
+    second = _best_run(task._replace(train=train, valid=valid), [settings])
+    return FitResult(
+        train_nll=first.train_nll + second.train_nll,
+        validation_nll=first.validation_nll + second.validation_nll,
+        best_epoch=len(first.train_nll) + second.best_epoch,
+        l1=first.l1,
+    )
+
+
+def _completed(objective: Any, noise: Noise, batch: Batch) -> Batch:
+    x = objective.completion(batch, noise)
+    return batch._replace(cells=dataclasses.replace(batch.cells, known=x))
+
+
+def _best_run(task: Task, plan: list[Settings]) -> FitResult:
+    """Descend from the same start with each of the settings, and keep the best on validation."""
+    module = task.objective.module
+    problem = Likelihood if isinstance(module, DensityModule) else EncoderLikelihood
+    if len(plan) == 1:
+        return descend(problem(task, plan[0]), plan[0]).result
     start = best_state = copy.deepcopy(module.state_dict())
-    runs = []
+    runs: list[Run] = []
     try:
-        for task in tasks:
+        for settings in plan:
             module.load_state_dict(start)
-            runs.append(descend(task))
+            runs.append(descend(problem(task, settings), settings))
             best = min(runs, key=lambda run: run.score)
             if best is runs[-1]:
                 best_state = copy.deepcopy(module.state_dict())
@@ -197,3 +290,7 @@ def _search(tasks: list[Task]) -> FitResult:
         if runs:
             module.load_state_dict(best_state)
     return best.result
+
+
+def _is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

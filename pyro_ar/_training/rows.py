@@ -4,44 +4,28 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from .. import _checks as checks
+from .._chunks import chunk_size
 from .._evidence import Cells, Evidence, cells_of
+from .._models.objective import Batch
 from .._variables import Noise
-from .learner import Learner
 from .process_group import ProcessGroup
-from .sources import Raw, Source
+from .sources import Raw, RowFormat, Source
 
-CHUNK_CELLS = 2**19  # read at a time outside training steps
-
-
-class Batch(NamedTuple):
-    cells: Cells  # (n, D)
-    context: Tensor | None
-    weight: Tensor | None  # (n,), relative to the mean over all the rows
-    rows: Tensor | None  # (n,), in the source, unless that is a stream
-    members: Tensor | None = None  # (n, M), how each row's weight is divided among the members
-
-    def over_members(self, losses: Tensor) -> Tensor:
-        """The mean (n, ...) of losses (n, M, ...) by member. Those (n,) by row stay as they are."""
-        if losses.dim() == 1:
-            return losses
-        if self.members is None:
-            return losses.mean(1)
-        shares = self.members.reshape(*self.members.shape, *[1] * (losses.dim() - 2))
-        return (shares * losses.where(shares > 0, 0)).sum(1)
+COPIES = 4  # of a chunk that exist at once while it is cast and checked
 
 
 class Rows:
     """Some rows of a source. One of weight 0 is left out."""
 
-    def __init__(self, name: str, learner: Learner, source: Source, weights: Any = None) -> None:
+    def __init__(self, name: str, form: RowFormat, source: Source, weights: Any = None) -> None:
         self.name = name
-        self.learner = learner
+        self.form = form
         self.source = source
         self.weights: Tensor | None = None  # (N,) or (N, D), for all of the source
         self.shares: Tensor | None = None  # (N, M), of each row's weight that each member has
@@ -52,7 +36,7 @@ class Rows:
                     "weights cannot follow the rows of a DataLoader with an iterable dataset or a "
                     "custom sampler"
                 )
-            labels = [learner.schema.label(column) for column in range(len(learner.schema))]
+            labels = [form.schema.label(column) for column in range(len(form.schema))]
             self.weights = checks.weights(weights, source.length, labels)
             self.index = self.index[self.row_weights(self.index) > 0]
         self.count = 0 if self.index is None else len(self.index)  # validation counts a stream
@@ -125,8 +109,8 @@ class Rows:
         """The index, in parts of bounded memory."""
         if self.index is None:
             return None
-        width = max(self.learner.schema.outputs, math.prod(self.learner.context_shape or ()))
-        return self.index.split(max(CHUNK_CELLS // width, 32)) if self.count else []
+        width = max(self.form.schema.outputs, self.form.features)
+        return self.index.split(chunk_size(COPIES * width)) if self.count else []
 
     def read(self, parts: Sequence[Tensor] | None) -> Iterator[tuple[Raw, Tensor | None]]:
         """Each batch as the user holds it, with its part of the index."""
@@ -135,10 +119,10 @@ class Rows:
 
     def batch(self, raw: Raw, index: Tensor | None) -> Batch:
         """Rows that have been checked, ready for the module."""
-        like = self.learner.like
+        like = self.form.like
         if isinstance(raw.data, Evidence):
             with torch.no_grad():
-                cells = cells_of(self.name, raw.data, self.learner.schema, like)
+                cells = cells_of(self.name, raw.data, self.form.schema, like)
         else:
             cells = Cells(checks.array(self.name, raw.data).detach().to(like))
         weight = members = None
@@ -151,7 +135,7 @@ class Rows:
             by_cell = self.weights[index] / self._whole_weights(index)[:, None]
             by_cell = by_cell.to(like.dtype).to(like.device)
             cells.weights = by_cell.where(~cells.known.isnan() | cells.restricted(), 1)
-        return Batch(cells, self.learner.contexts(raw.context), weight, index, members)
+        return Batch(cells, self.form.contexts(raw.context), weight, index, members, self.count)
 
     def _whole_weights(self, index: Tensor) -> Tensor:
         """Weights by cell are relative to their row's highest."""
@@ -177,13 +161,3 @@ class Rows:
         part.count = len(index)
         part.__dict__.pop("mean_weight", None)
         return part
-
-
-def checked_fraction(validation: Any) -> float:
-    """The share of the data to hold out."""
-    if not 0 < float(validation) < 1:
-        raise ValueError(
-            f"a validation fraction must be between 0 and 1, found {validation}; None holds "
-            "nothing out"
-        )
-    return float(validation)

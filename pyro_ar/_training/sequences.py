@@ -1,26 +1,25 @@
 """Sequences for ``fit``: their split, and truncated backpropagation through time in windows."""
 
-import numbers
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._models.module import fit_units, internals
+from .._chunks import chunk_size
+from .._evidence import Cells
+from .._models.module import DensityModule, Sample
+from .._models.objective import Batch
 from .._models.series import Series, SeriesModule, Windows, checked_series
 from .._variables import Noise
-from .learner import Learner
-from .losses import RobustLoss, Validator
 from .process_group import ProcessGroup
-from .rows import CHUNK_CELLS, Batch, Rows, checked_fraction
-from .sources import Raw, Source
-from .task import Task, tasks_of
+from .rows import Rows
+from .sources import Raw, RowFormat, Source
 
 TRAINING_WINDOW = 128  # steps: about as far back as a GRU's gradient reaches
 VALIDATION_WINDOW = 1024  # without gradients, so that most sequences are scored whole
 BURN_IN = 0.25  # of its size, which a later window first reads unscored, to set the state
-CHUNK_STEPS = 2**12  # scored at a time outside training, perhaps by many particles each
+STATE_WIDTH = 512  # about the numbers in the gates of one step
 JITTER = 0.25  # of the lengths by which windows are grouped, so that batches differ by epoch
 
 
@@ -76,11 +75,25 @@ class WindowSource(Source):
 class WindowRows(Rows):
     """Each step is a row, and a batch is some windows of like length."""
 
-    def __init__(self, name: str, learner: Learner, source: WindowSource) -> None:
-        super().__init__(name, learner, source)
+    def __init__(
+        self, name: str, form: RowFormat, series: Series, spans: Spans | None = None
+    ) -> None:
+        self.series = series
+        self.spans = Spans.of(series) if spans is None else spans
+        size = VALIDATION_WINDOW if name == "validation" else TRAINING_WINDOW
+        source = WindowSource(series, self.spans, size)
+        super().__init__(name, form, source)
         self.scored = source.spans.stop - source.spans.start
         self.lengths = source.spans.stop - source.first_read
         self.count = int(self.scored.sum())
+
+    def split(self, fraction: float, noise: Noise, members: int = 1) -> tuple[Self, Self]:
+        kept, held = _split(self.spans, fraction, noise)
+        train = type(self)(self.name, self.form, self.series, kept)
+        return train, type(self)("validation", self.form, self.series, held)
+
+    def batch(self, raw: Raw, index: Tensor | None) -> Batch:
+        return Batch(Cells(raw.data), raw.context, rows=index, out_of=self.count)
 
     def shuffled(
         self, size: int, repeats: int, group: ProcessGroup, noise: Noise
@@ -92,7 +105,7 @@ class WindowRows(Rows):
         return self._batches([parts[k] for k in noise.permutation(len(parts)).tolist()], group)
 
     def chunks(self) -> Sequence[Tensor]:
-        size = min(max(CHUNK_CELLS // self.learner.schema.outputs, 1), CHUNK_STEPS)
+        size = chunk_size(max(self.form.schema.outputs, STATE_WIDTH))
         return self._grouped(self.lengths.argsort(stable=True), size, 1)
 
     def _grouped(self, order: Tensor, size: int, fewest: int) -> list[Tensor]:
@@ -107,52 +120,44 @@ class WindowRows(Rows):
         return list(order.tensor_split(cuts[1:]))
 
 
-class SequenceLearner(Learner):
-    """It hands ``Windows`` on to the module's objective, which runs the recurrence."""
+class SequenceReader:
+    """Turns what a user passes into ``WindowRows``, and starts a module from them."""
 
-    def __call__(self, context: Any) -> Any:
-        return context
+    noun = "sequences"
+    train: WindowRows  # from ``check`` on
 
-    def contexts(self, context: Any) -> Any:
-        return context
+    def __init__(self, module: SeriesModule, form: RowFormat) -> None:
+        self.module = module
+        self.form = form
 
+    def read(self, name: str, data: Any, context: Any, weights: Any = None) -> WindowRows:
+        if weights is not None:
+            raise ValueError("fit takes no weights for sequences; repeat one to count it twice")
+        return WindowRows(name, self.form, checked_series(name, data, context, self.module))
 
-def sequence_tasks(
-    module: SeriesModule,
-    data: Any,
-    context: Any,
-    validation: Any,
-    group: ProcessGroup,
-    noise: Noise,
-    options: Mapping[str, Any],
-) -> list[Task]:
-    """Check and split the sequences, and start an untouched module from the training steps."""
-    learner = SequenceLearner(module, internals(module).schema, next(module.parameters()))
-    series = checked_series("data", data, context, module)
-    spans = Spans.of(series)
-    held_out = None
-    if isinstance(validation, numbers.Real):
-        spans, held = _split(spans, checked_fraction(validation), noise)
-        held_out = WindowSource(series, held, VALIDATION_WINDOW)
-    elif validation is not None:
-        others = _validation_series(module, validation)
-        held_out = WindowSource(others, Spans.of(others), VALIDATION_WINDOW)
-    train = WindowRows("data", learner, WindowSource(series, spans, TRAINING_WINDOW))
-    valid = None if held_out is None else WindowRows("validation", learner, held_out)
-    if not group.agree(train.count + float(series.x.cpu().double().nansum())):
-        raise ValueError("every process must pass the same data to fit, which shards it itself")
-    if train.source.length < group.size:
-        raise ValueError(f"too few sequences to fit on {group.size} processes")
-    tasks = tasks_of(learner, train, valid, group, noise, **options)
+    def check(self, train: Any, valid: Rows | None, held_out: bool) -> Sample:
+        """All the steps. They were checked as they were read."""
+        self.train = train
+        if self.module.context_features and self.module.context_by_step is None:
+            self.module.context_by_step = train.series.context_by_step
+        return Sample(train.series.x, None, len(train.series.x))
 
-    fresh = group.first(internals(module).is_fresh())
-    group.share(module)
-    if module.context_features and module.context_by_step is None:
-        module.context_by_step = series.context_by_step
-    if fresh:
-        _initialize(module, series, spans)
-    robust_loss = _robust_loss(train, series)
-    return [task._replace(robust_loss=robust_loss) for task in tasks]
+    def initialize(self, model: DensityModule, outer: nn.Module, sample: Sample) -> None:
+        """From the training steps alone."""
+        series = self.train.series
+        _, start, stop = self.train.spans
+        rows = [slice(*ends) for ends in zip(start.tolist(), stop.tolist(), strict=True)]
+        rows = [own for own in rows if not series.x[own].isnan().all()]
+        context: Any = None
+        if series.context is not None:
+            by_step = self.module.context_by_step
+            context = [series.context[own if by_step else own.start] for own in rows]
+        sequences: Any = [series.x[own] for own in rows]
+        model.initialize(sequences, context=context)
+
+    def typical_batch(self, sample: Sample) -> Batch:
+        chunks = self.train.chunks()
+        return self.train.batch(*next(self.train.read([chunks[len(chunks) // 2]])))
 
 
 def _split(spans: Spans, fraction: float, noise: Noise) -> tuple[Spans, Spans]:
@@ -170,33 +175,3 @@ def _split(spans: Spans, fraction: float, noise: Noise) -> tuple[Spans, Spans]:
         )
     cut = spans.stop - (fraction * lengths).round().long().clamp(min=1).minimum(lengths - 1)
     return spans._replace(stop=cut), spans._replace(start=cut).select(cut < spans.stop)
-
-
-def _validation_series(module: SeriesModule, validation: Any) -> Series:
-    if not module.context_features:
-        return checked_series("validation", validation, None, module)
-    if not isinstance(validation, tuple) or len(validation) != 2:
-        raise ValueError("this module needs a context, so validation must be (sequences, context)")
-    return checked_series("validation", validation[0], validation[1], module)
-
-
-def _initialize(module: SeriesModule, series: Series, spans: Spans) -> None:
-    rows = [slice(*ends) for ends in zip(spans.start.tolist(), spans.stop.tolist(), strict=True)]
-    rows = [own for own in rows if not series.x[own].isnan().all()]
-    context: Any = None
-    if series.context is not None:
-        context = [series.context[own if module.context_by_step else own.start] for own in rows]
-    sequences: Any = [series.x[own] for own in rows]
-    module.initialize(sequences, context=context)
-
-
-@torch.no_grad()
-def _robust_loss(train: WindowRows, series: Series) -> RobustLoss | None:
-    schema = train.learner.schema
-    if not schema.any_scaled:
-        return None
-    chunks = train.chunks()
-    raw, index = next(train.read([chunks[len(chunks) // 2]]))
-    batch = train.batch(raw, index)
-    losses = Validator(train.learner).losses(batch, Noise(0), None)
-    return RobustLoss.above(losses, batch.cells, fit_units(series.x, schema.variables).scale.log())

@@ -1,5 +1,6 @@
 """Reading a user's data a batch at a time, from arrays or from a ``DataLoader``."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from torch.utils import data as loading
 
 from .. import _checks as checks
 from .._evidence import Evidence
-from .._variables import Noise
-from .learner import Learner
+from .._models.inputs import checked_contexts, require_context
+from .._variables import Noise, Schema
 
 LOADER_OPTIONS = (
     "collate_fn",
@@ -21,6 +22,27 @@ LOADER_OPTIONS = (
     "pin_memory",
     "multiprocessing_context",
 )
+
+
+class RowFormat:
+    """The rows and contexts that a module takes."""
+
+    def __init__(self, schema: Schema, like: Tensor, context_shape: Sequence[int] | None) -> None:
+        self.schema = schema
+        self.like = like  # for the dtype and the device of rows
+        self.context_shape = context_shape  # of one row's context, if there is to be one
+        self.features = math.prod(context_shape) if context_shape is not None else 0
+
+    def require_context(self, context: Any) -> None:
+        require_context(context, self.features)
+
+    def checked_contexts(self, name: str, context: Any, x: Tensor) -> Tensor | None:
+        """Valid contexts for the rows ``x``."""
+        return checked_contexts(name, context, x, self.features)
+
+    def contexts(self, context: Any) -> Tensor | None:
+        """Contexts that have passed the check, ready for the module."""
+        return None if context is None else checks.array("context", context).detach().to(self.like)
 
 
 class Raw(NamedTuple):
@@ -42,15 +64,15 @@ class Source(ABC):
 
 
 class Arrays(Source):
-    def __init__(self, name: str, learner: Learner, data: Any, context: Any) -> None:
-        learner.require_context(context)
+    def __init__(self, name: str, form: RowFormat, data: Any, context: Any) -> None:
+        form.require_context(context)
         if not isinstance(data, Tensor | np.ndarray | Evidence):
             checks.array(name, data)
-        _require_shape(name, data, None, [len(learner.schema)])
+        _require_shape(name, data, None, [len(form.schema)])
         if context is not None:
             if not isinstance(context, Tensor | np.ndarray):
                 checks.array("context", context)
-            _require_shape("context", context, len(data), learner.context_shape or ())
+            _require_shape("context", context, len(data), form.context_shape or ())
         self.whole = Raw(data, context)
         self.length = len(data)
         self.index = torch.arange(len(data), device="cpu")
@@ -87,10 +109,10 @@ class Loader(Source):
             yield Raw(items[0], items[1] if len(items) == 2 else None)
 
 
-def source_of(name: str, learner: Learner, data: Any, context: Any, noise: Noise) -> Source:
+def source_of(name: str, form: RowFormat, data: Any, context: Any, noise: Noise) -> Source:
     if isinstance(data, loading.DataLoader):
         return Loader(name, data, context, noise)
-    return Arrays(name, learner, data, context)
+    return Arrays(name, form, data, context)
 
 
 def _require_shape(name: str, array: Any, rows: int | None, rest: Sequence[int]) -> None:

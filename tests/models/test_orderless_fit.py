@@ -12,6 +12,7 @@ import pyro_ar as ar
 from pyro_ar._evidence import Cells, cells_of
 from pyro_ar._models.base import joint_of
 from pyro_ar._models.module import internals
+from pyro_ar._models.objective import Batch
 from pyro_ar._models.orderless import masks, network
 from pyro_ar._models.orderless.distribution import chain_of
 from pyro_ar._models.orderless.gaussians import full as gaussian
@@ -26,7 +27,7 @@ from .test_orderless import LINKED, NAN, REAL, build
 def losses(module, x, held_out=False):
     own = internals(module).objective()
     function = own.held_out_losses if held_out else own.losses
-    return function(joint_of(module()), Cells(x), None, Noise(0))
+    return function(Batch(Cells(x)), None, Noise(0))
 
 
 def fitted(variables, x, epochs, **options):

@@ -1,5 +1,7 @@
 """What a fit learns, and how it behaves as an estimator."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyro_ar as ar
-from pyro_ar._training.stepper import Stepper
+from pyro_ar._training.likelihood import Likelihood
 
 from .test_tables import pets, quick
 
@@ -120,15 +122,15 @@ def test_edges_can_be_learned(rng, tmp_path):
 
 @pytest.mark.parametrize("edges", [None, []])
 def test_ctrl_c_leaves_the_best_model_so_far(edges, monkeypatch):
-    epoch = Stepper.epoch
+    batches, epochs = Likelihood.batches, itertools.count()
 
-    def interrupted(self, number, rate):
-        if number == 2:
+    def interrupted(self):
+        if next(epochs) == 2:
             raise KeyboardInterrupt
-        return epoch(self, number, rate)
+        return batches(self)
 
     df, table = pets(holes=False), quick(edges=edges, epochs=50)
-    monkeypatch.setattr(Stepper, "epoch", interrupted)
+    monkeypatch.setattr(Likelihood, "batches", interrupted)
     with pytest.raises(KeyboardInterrupt):
         table.fit(df)
     assert table.score(df) == pytest.approx(quick(edges=edges, epochs=2).fit(df).score(df), abs=0.1)

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.utils import data as loading
 
 import pyro_ar as ar
-from pyro_ar._training import descent, losses
+from pyro_ar._training import likelihood, loop
 
 from .. import reference
 from ..samples import DISCRETE, MODULES, ORDER, build, hide
@@ -177,7 +177,7 @@ def test_the_parameter_store_and_frozen_parameters_are_left_alone(name):
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
 def test_an_interrupt_or_a_non_finite_loss_leaves_the_best_weights(fault, monkeypatch):
     module, x = ar.NADEModule(4, hidden=8), build("binary")().sample((64,))
-    scores, evaluate, step = [], losses.Validator.evaluate, descent.Stepper.step
+    scores, evaluate, step = [], likelihood.Validator.evaluate, loop.AveragedAdam.step
 
     def faulty_step(self, *args):
         result = step(self, *args)
@@ -188,9 +188,9 @@ def test_an_interrupt_or_a_non_finite_loss_leaves_the_best_weights(fault, monkey
         return result
 
     monkeypatch.setattr(
-        losses.Validator, "evaluate", lambda *args: scores.append(evaluate(*args)) or scores[-1]
+        likelihood.Validator, "evaluate", lambda *args: scores.append(evaluate(*args)) or scores[-1]
     )
-    monkeypatch.setattr(descent.Stepper, "step", faulty_step)
+    monkeypatch.setattr(loop.AveragedAdam, "step", faulty_step)
     with pytest.raises(fault, match=None if fault is KeyboardInterrupt else "non-finite"):
         fit(module, x, validation=x, batch_size=16)
     assert nll(module, x) == pytest.approx(min(float(s.losses) for s in scores), abs=1e-6)

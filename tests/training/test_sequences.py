@@ -8,8 +8,10 @@ from torch.distributions import Normal
 from torch.nn.utils.rnn import pad_sequence
 
 import pyro_ar as ar
+from pyro_ar._models.module import internals
 from pyro_ar._training.process_group import ProcessGroup
-from pyro_ar._training.sequences import TRAINING_WINDOW, sequence_tasks
+from pyro_ar._training.sequences import TRAINING_WINDOW, SequenceReader
+from pyro_ar._training.sources import RowFormat
 from pyro_ar._variables import Noise
 
 from ..samples import MIXED, hide, randomize
@@ -103,9 +105,10 @@ def batches(lengths):
     """The training and validation batches of sequences whose cells number their steps."""
     sequences = torch.arange(sum(lengths)).float()[:, None].split(lengths)
     module = small()
-    (task,) = sequence_tasks(module, sequences, None, 0.1, ProcessGroup(module), Noise(0), {})
-    train = list(task.train.shuffled(500, 1, task.group, task.noise))
-    valid = list(task.valid.in_order(task.group))
+    form = RowFormat(internals(module).schema, module.scale, None)
+    group, noise = ProcessGroup(module), Noise(0)
+    train, valid = SequenceReader(module, form).read("data", sequences, None).split(0.1, noise)
+    train, valid = list(train.shuffled(500, 1, group, noise)), list(valid.in_order(group))
     steps = [torch.cat([batch.cells.known[:, 0] for batch in part]) for part in (train, valid)]
     assert torch.equal(torch.cat(steps).sort().values, torch.arange(sum(lengths)).float())
     return train, steps[1], sequences

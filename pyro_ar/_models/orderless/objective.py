@@ -14,6 +14,7 @@ from .network import Dropout
 from .predicted import Predicted
 from .stochastic_em import Filled, fill
 
+MAX_EPOCHS = 3000
 HELD_OUT_MASKS = 1024  # which few held-out rows make up by having several each
 MAX_MASKS = 16  # of one row, beyond which the rows' own noise is the greater
 
@@ -25,8 +26,6 @@ class OrderlessObjective(Objective):
     completion, which bounds the loss of its known cells. If it ``skips_holes``, they are neither
     shown nor scored. That is faster, but unbiased only if the holes do not depend on the values.
     """
-
-    max_epochs = 3000
 
     def __init__(
         self, module: nn.Module, *, lr: float, members: int, dropout: float | None, own_order: float
@@ -43,8 +42,9 @@ class OrderlessObjective(Objective):
             return Filled(cells.known, torch.zeros_like(cells.known))
         return fill(chain, cells, joint, passes, noise)
 
-    def dropping(self, noise: Noise) -> Dropout | None:
-        return functools.partial(drop, self.dropout, noise) if self.dropout else None
+
+def dropping(share: float | None, noise: Noise) -> Dropout | None:
+    return functools.partial(drop, share, noise) if share else None
 
 
 def cell_losses(

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
 from ... import _checks as checks
-from ..._evidence import Cells
 from ..._variables import Noise
 from ..nade import NADEObjective
-from ..objective import Marginal
+from ..objective import Batch, Defaults, Marginal
 from ..series import Windows
 from .filtering import filter_holes
 from .network import Network, Stretch
@@ -23,36 +21,41 @@ PARTICLES = 16  # for a batch with holes, which then costs about as many forward
 class SequenceObjective(NADEObjective):
     """A row, to ``fit``, is one step."""
 
-    max_steps = 6000  # of the optimiser, which bounds a fit of a large set at some minutes
-    max_epochs = 1000  # since a short series gets one step an epoch
-
     def __init__(
         self, module: nn.Module, prepare: Callable[[Windows], tuple[Network, Stretch]]
     ) -> None:
         super().__init__(module, lr=LR)
         self.prepare = prepare
 
-    def batch_size(self, rows: int) -> int:
-        """More than for independent rows, since the steps of a sequence are much alike."""
-        return min(max(round(4 * math.sqrt(rows)), 256), 2048)
+    def defaults(self, rows: int) -> Defaults:
+        return Defaults(
+            # More than for independent rows, since the steps of a sequence are much alike.
+            batch_size=min(max(round(4 * math.sqrt(rows)), 256), 2048),
+            lr=self.lr,
+            l1=(self.l1,),
+            max_epochs=1000,  # since a short series gets one step an epoch
+            max_steps=6000,  # which bounds a fit of a large set at some minutes
+        )
 
-    def losses(self, joint: Any, cells: Cells, marginal: Marginal, noise: Noise) -> Tensor:
-        """The loss (n,) of each scored step of the ``Windows`` that come as ``joint``."""
-        network, steps = self.prepare(joint)
+    def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
+        """The loss (n,) of each scored step of the batch's ``Windows``."""
+        network, steps = self.prepare(batch.context)
         if not checks.has_nan(steps.x):
-            return _complete_losses(network, steps, joint.scored, noise)
+            return _complete_losses(network, steps, batch.context.scored, noise)
         filtered = filter_holes(network, steps, PARTICLES, noise)
         steps = steps._replace(x=filtered.completed)
-        losses = _complete_losses(network, steps, joint.scored, noise)
+        losses = _complete_losses(network, steps, batch.context.scored, noise)
         # By Fisher's identity, the completed steps give the gradient of the known cells' loss.
-        return losses - losses.detach() - filtered.log_evidence[joint.scored]
+        return losses - losses.detach() - filtered.log_evidence[batch.context.scored]
 
-    def held_out_losses(self, joint: Any, cells: Cells, marginal: Marginal, noise: Noise) -> Tensor:
-        network, steps = self.prepare(joint)
+    def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
+        network, steps = self.prepare(batch.context)
         if checks.has_nan(steps.x):
-            return -filter_holes(network, steps, PARTICLES, noise).log_evidence[joint.scored]
+            return -filter_holes(network, steps, PARTICLES, noise).log_evidence[
+                batch.context.scored
+            ]
         terms, _ = network.score(network.start(), steps)
-        return -terms.sum(-1)[joint.scored]
+        return -terms.sum(-1)[batch.context.scored]
 
     def penalised(self) -> list[nn.Parameter]:
         """Not the GRU's. Their gradients start so small that a penalty would erase them."""

@@ -10,10 +10,17 @@ from ...._evidence import Cells
 from ...._tensors import constant
 from ...._variables import Noise
 from ...joint import Joint
-from ...objective import Marginal
+from ...objective import Batch, ColumnwiseObjective, Defaults, Marginal
 from ..distribution import chain_of
 from ..masks import mostly_shown_masks
-from ..objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
+from ..objective import (
+    HELD_OUT_MASKS,
+    MAX_EPOCHS,
+    OrderlessObjective,
+    cell_losses,
+    dropping,
+    held_out_copies,
+)
 from ..stochastic_em import Filled, fill
 from .chain import SeparateChain
 from .wiring import Wiring
@@ -22,15 +29,11 @@ PASSES = 3  # in which a row's holes are drawn one after another; each runs ever
 GROUP_LASSO = 0.018  # over the root of the rows, for each row; more shrinks real effects too
 
 
-class SeparateObjective(OrderlessObjective):
+class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
     """The loss of every cell, given the other shown cells or, in some steps, the earlier ones.
 
     A group lasso (Yuan and Lin, 2006) draws each network to read few columns.
     """
-
-    beta2 = 0.9  # so that the small gradients that sharpen a nearly right answer get full steps
-    patience_steps = 200  # since a curve starts on a plateau
-    least_rows_in_an_epoch = 2048  # each under a new mask, so that validation takes little time
 
     def __init__(
         self,
@@ -44,32 +47,28 @@ class SeparateObjective(OrderlessObjective):
         super().__init__(module, lr=0.01, members=members, dropout=dropout, own_order=own_order)
         self.wiring = wiring
 
-    def batch_size(self, rows: int) -> int:
-        return 256
-
-    def steps(self, rows: int) -> int:
+    def defaults(self, rows: int) -> Defaults:
         """More rows have finer detail to learn, and in a wide row the Gaussian does most of it."""
-        size = len(self.wiring.read)
         steps = min(300 * max(rows / 1000, 1) ** 0.75, 5000)
-        return math.ceil(steps * min(64 / size, 1))
+        return Defaults(
+            batch_size=256,
+            lr=self.lr,
+            l1=(0.0,),
+            max_epochs=MAX_EPOCHS,
+            max_steps=math.ceil(steps * min(64 / len(self.wiring.read), 1)),
+            patience_steps=200,  # since a curve starts on a plateau
+            beta2=0.9,  # so that the small gradients that sharpen a good answer get full steps
+            least_rows_in_an_epoch=2048,  # each under a new mask, so validation takes little time
+        )
 
-    def l1(self, rows: int) -> float:
-        return 0.0
-
-    @torch.no_grad()
-    def add_penalty_gradients(self, rows: float) -> None:
-        """In place, since autograd would make several copies of the largest weight."""
+    def log_prior(self, rows: float) -> Tensor:
+        """The group lasso. The Gaussian's hints are in a last group, which is not penalised."""
         weight = self.module.get_parameter("input_weight")
-        if weight.grad is None:
-            return
-        count = self.wiring.read.shape[-1]
-        squares = torch.linalg.vector_norm(weight, dim=-1).square()  # (M, D, W)
+        squares = torch.linalg.vecdot(weight, weight)  # (M, D, W)
         groups = constant(self.wiring.groups, weight).expand_as(squares)
-        totals = squares.new_full((*squares.shape[:-1], count + 1), 1e-12)  # never to divide by 0
-        slopes = totals.scatter_add(-1, groups, squares).rsqrt()
-        slopes[..., count] = 0  # the Gaussian's hints are in no group
-        strength = GROUP_LASSO / math.sqrt(rows * self.members)
-        weight.grad.addcmul_(weight, slopes.gather(-1, groups)[..., None], value=strength)
+        shape = *squares.shape[:-1], self.wiring.read.shape[-1] + 1
+        totals = squares.new_full(shape, 1e-12).scatter_add(-1, groups, squares)  # a finite slope
+        return -GROUP_LASSO * math.sqrt(rows / self.members) * totals[..., :-1].sqrt().sum()
 
     def columns_of_parameters(self) -> dict[nn.Parameter, Tensor]:
         """After the axis of members comes that of the networks, except in the output layer."""
@@ -86,26 +85,23 @@ class SeparateObjective(OrderlessObjective):
             for name, weight in self.module.named_parameters()
         }
 
-    def losses(self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise) -> Tensor:
+    def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         in_order = bool(noise.uniform(torch.empty((), device="cpu")) < self.own_order)
-        chain = _separate_chain(joint)
+        chain = _separate_chain(self.joint(batch))
+        cells = batch.cells
         filled, shown = self._masked(chain, cells, in_order, noise)
         predict = chain.predict_in_order if in_order else chain.predict_all
-        predicted = predict(filled.x, shown, self.dropping(noise))
+        predicted = predict(filled.x, shown, dropping(self.dropout, noise))
         return cell_losses(chain, predicted, cells, filled, torch.ones_like(filled.x)).sum(-1)
 
-    def held_out_losses(
-        self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise
-    ) -> Tensor:
-        return self.held_out_by_column(joint, cells, None, noise).sum(-1)
+    def completion(self, batch: Batch, noise: Noise) -> Tensor:
+        chain = _separate_chain(self.joint(batch))
+        return fill(chain, batch.cells, batch.cells.known.isnan(), PASSES, noise).x
 
-    def completion(self, joint: Joint, cells: Cells, noise: Noise) -> Tensor:
-        return fill(_separate_chain(joint), cells, cells.known.isnan(), PASSES, noise).x
-
-    def held_out_by_column(
-        self, joint: Joint, cells: Cells, shares: Tensor | None, noise: Noise
-    ) -> Tensor:
-        chain = _separate_chain(joint)
+    def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
+        chain = _separate_chain(self.joint(batch))
+        cells = batch.cells
+        shares = batch.members
         total = cells.known.new_zeros(len(cells), self.members, len(chain.schema))
         held = total[..., 0] == 0 if shares is None else shares > 0
         own = held.argsort(dim=0, descending=True, stable=True)[: int(held.sum(0).max())]

@@ -1,20 +1,25 @@
 """How the shared network is trained: the loss of Uria, Murray and Larochelle (2014)."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ...._evidence import Cells
 from ...._variables import Noise
-from ...joint import Joint
-from ...objective import Marginal
+from ...objective import Batch, Defaults, Marginal
 from ..chain import OrderlessChain
 from ..distribution import chain_of
 from ..masks import prefix_masks
 from ..network import Dropout
-from ..objective import HELD_OUT_MASKS, OrderlessObjective, cell_losses, held_out_copies
+from ..objective import (
+    HELD_OUT_MASKS,
+    MAX_EPOCHS,
+    OrderlessObjective,
+    cell_losses,
+    dropping,
+    held_out_copies,
+)
 from ..stochastic_em import Filled
 
 PASSES_IN_TRAINING = 8  # the most in which a row's holes are drawn one after another
@@ -32,8 +37,6 @@ class SharedObjective(OrderlessObjective):
     all orders.
     """
 
-    max_steps = 20_000
-
     def __init__(
         self,
         module: nn.Module,
@@ -48,30 +51,33 @@ class SharedObjective(OrderlessObjective):
         lr *= min(math.sqrt(2 / depth), 1)  # every layer adds its step to the stream
         super().__init__(module, lr=lr, members=members, dropout=dropout, own_order=own_order)
         self.sources = sources  # columns and context features
-        self.patience_steps = min(max(10 * sources, 400), 1200)  # more columns, more masks to meet
 
-    def batch_size(self, rows: int) -> int:
-        return 128 if rows < 10_000 else 256
-
-    def expect(self, rows: int) -> None:
-        if self.dropout is None:
-            self.dropout = DROPOUT if rows < FEW_ROWS * self.sources else 0.0
-
-    def l1(self, rows: int) -> float | Sequence[float]:
+    def defaults(self, rows: int) -> Defaults:
         """Noisy columns need a penalty that would blur near-exact rules, so few rows try both."""
         strong = min(12 * self.sources / rows, 3.5)
-        return [strong, strong / 6] if strong > HARMLESS_L1 else strong
+        return Defaults(
+            batch_size=128 if rows < 10_000 else 256,
+            lr=self.lr,
+            l1=(strong, strong / 6) if strong > HARMLESS_L1 else (strong,),
+            max_epochs=MAX_EPOCHS,
+            max_steps=20_000,
+            patience_steps=min(max(10 * self.sources, 400), 1200),  # more columns, more masks
+        )
 
-    def losses(self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise) -> Tensor:
-        chain = chain_of(joint).rounded()
+    def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
+        chain = chain_of(self.joint(batch)).rounded()
+        cells = batch.cells
+        dropout = self.dropout
+        if dropout is None and batch.out_of < FEW_ROWS * self.sources:
+            dropout = DROPOUT
         shown = prefix_masks(chain.schema, cells.known, self.own_order, noise)
         filled = self.completed(chain, cells, shown, PASSES_IN_TRAINING, noise)
-        return self._losses(chain, cells, filled, shown, self.dropping(noise))
+        return self._losses(chain, cells, filled, shown, dropping(dropout, noise))
 
-    def held_out_losses(
-        self, joint: Joint, cells: Cells, marginal: Marginal, noise: Noise
-    ) -> Tensor:
+    def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         """Without dropout or favour, and with all the holes of a row drawn jointly."""
+        joint = self.joint(batch)
+        cells = batch.cells
         count = len(cells)
         # Completions change from one epoch to the next, and several masks for each calm that noise.
         masks_each = 1 if cells.complete else MASKS_OF_A_COMPLETION

@@ -1,24 +1,27 @@
-"""Data validation: one pass that checks every row, and keeps a sample to start from."""
+"""Reading rows for ``fit``: one pass checks them all, and keeps a sample to start from."""
 
 import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _checks as checks
 from .._evidence import Cells, Evidence
 from .._models.inputs import checked_rows
-from .._models.module import Sample
+from .._models.module import DensityModule, Sample, internals
+from .._models.objective import Batch
+from .._tensors import thinned
 from .._variables import Noise, Schema
 from .._variables.casting import cast
-from .process_group import ProcessGroup
-from .rows import Batch, Rows
-from .sources import Raw
+from .encoders import fixed_features
+from .rows import Rows
+from .sources import Raw, RowFormat, source_of
 
 SAMPLE_CELLS = 2**24  # the most that initialisation looks at
 SAMPLE_ROWS = 2**17
+SPREAD_ROWS = 128  # enough to find the median and the lowest tenth of the losses
 
 
 class Kept(NamedTuple):
@@ -30,35 +33,48 @@ class Kept(NamedTuple):
     weight: Tensor
 
 
-@torch.enable_grad()  # so that a context shows whether it requires gradients
-def validate(train: Rows, valid: Rows | None, group: ProcessGroup, held_out: bool) -> Sample:
-    """Rows ``held_out`` of the data count towards the units, which must suit both parts."""
-    kept = [_validate(train)]
-    if valid is not None:
-        others = _validate(valid)
-        kept += [others] if held_out else []
-    if train.count + (valid.count if valid and held_out else 0) < 2:
-        raise ValueError(f"too few rows to fit: found {train.count}, expected at least 2")
-    whole = _joined([_by_weight(part) for part in kept])
-    if whole.x.isnan().all() and not any(rows.has_regions for rows in (train, valid) if rows):
-        raise ValueError("every cell of data is NaN, so there is nothing to fit")
-    if group.size > 1:
-        if train.index is None or (valid is not None and valid.index is None):
-            raise ValueError(
-                "several processes cannot share an iterable dataset or a custom sampler"
-            )
-        checksum = float(whole.x.cpu().double().nansum()) + train.mean_weight
-        if not (group.agree(train.count) and group.agree(checksum)):
-            raise ValueError("every process must pass the same data to fit, which shards it itself")
-        if train.count < group.size:
-            raise ValueError(f"too few rows to fit: found {train.count} for {group.size} processes")
-    context = None if train.learner.context_shape is None else whole.context
-    return Sample(whole.x, context, len(kept[0].x))
+class RowReader:
+    """Turns what a user passes into ``Rows``, and starts a module from them."""
+
+    noun = "rows"
+
+    def __init__(self, form: RowFormat, noise: Noise) -> None:
+        self.form = form
+        self.for_workers = Noise(noise.next_seed())
+
+    def read(self, name: str, data: Any, context: Any, weights: Any = None) -> Rows:
+        source = source_of(name, self.form, data, context, self.for_workers)
+        return Rows(name, self.form, source, weights)
+
+    @torch.enable_grad()  # so that a context shows whether it requires gradients
+    def check(self, train: Rows, valid: Rows | None, held_out: bool) -> Sample:
+        """Rows ``held_out`` of the data count towards the units, which must suit both parts."""
+        kept = [_validate(train)]
+        if valid is not None:
+            others = _validate(valid)
+            kept += [others] if held_out else []
+        if train.count + (valid.count if valid and held_out else 0) < 2:
+            raise ValueError(f"too few rows to fit: found {train.count}, expected at least 2")
+        whole = _joined([_by_weight(part) for part in kept])
+        if whole.x.isnan().all() and not any(rows.has_regions for rows in (train, valid) if rows):
+            raise ValueError("every cell of data is NaN, so there is nothing to fit")
+        context = None if self.form.context_shape is None else whole.context
+        return Sample(whole.x, context, len(kept[0].x))
+
+    def initialize(self, model: DensityModule, outer: nn.Module, sample: Sample) -> None:
+        """Start a model, which is the ``outer`` module itself or lies behind an encoder in it."""
+        if model is not outer and sample.context is not None:
+            sample = sample._replace(context=fixed_features(outer, model, sample.context))
+        internals(model).initialize(sample)
+
+    def typical_batch(self, sample: Sample) -> Batch:
+        context = None if sample.context is None else thinned(sample.context, SPREAD_ROWS)
+        return Batch(Cells(thinned(sample.x, SPREAD_ROWS)), context)
 
 
 def _validate(rows: Rows) -> Kept:
-    learner = rows.learner
-    width = learner.schema.inputs + math.prod(learner.context_shape or [0])
+    form = rows.form
+    width = form.schema.inputs + form.features
     limit = min(SAMPLE_ROWS, max(SAMPLE_CELLS // width, 1024))
     noise = Noise(0)
     kept: list[Kept] = []
@@ -67,7 +83,7 @@ def _validate(rows: Rows) -> Kept:
         if not count and isinstance(raw.context, Tensor) and raw.context.requires_grad:
             _warn_of_detached_context()
         x = _checked(rows, raw, index)
-        context = learner.checked_contexts(rows.name, raw.context, x)
+        context = form.checked_contexts(rows.name, raw.context, x)
         keys = noise.uniform(torch.empty(len(x), device="cpu"))
         weight = torch.ones_like(keys) if index is None else rows.row_weights(index)
         kept.append(Kept(keys, x, x[:, :0] if context is None else context, weight))
@@ -82,27 +98,27 @@ def _validate(rows: Rows) -> Kept:
 
 def _checked(rows: Rows, raw: Raw, index: Tensor | None) -> Tensor:
     """The rows (n, D), with a value from its range in each censored cell."""
-    learner = rows.learner
+    form = rows.form
     known = raw.data.known if isinstance(raw.data, Evidence) else raw.data
-    x = checked_rows(rows.name, known, learner.schema, learner.like)
+    x = checked_rows(rows.name, known, form.schema, form.like)
     if not isinstance(raw.data, Evidence):
         rows.complete &= not checks.has_nan(x)
         return x
     for bounds in (raw.data.low, raw.data.high):
         if bounds is not None:
-            cast(learner.schema, rows.name, bounds.where(bounds.isfinite(), math.nan), x.dtype)
+            cast(form.schema, rows.name, bounds.where(bounds.isfinite(), math.nan), x.dtype)
     batch = rows.batch(raw, index)
     _refuse_contradictions(rows, batch)
     rows.complete &= batch.cells.complete
     rows.has_regions |= bool(batch.cells.regions)
-    return _filled(learner.schema, batch.cells)
+    return _filled(form.schema, batch.cells)
 
 
 def _refuse_contradictions(rows: Rows, batch: Batch) -> None:
     cells = batch.cells
     restricted = cells.restricted()
     for column, region in cells.regions.items():
-        label = rows.learner.schema.label(column)
+        label = rows.form.schema.label(column)
         cell = cells.known[:, column]
         if (outside := ~cell.isnan() & ~region.contains(cell)).any():
             raise ValueError(
@@ -157,5 +173,5 @@ def _warn_of_detached_context() -> None:
         "the context requires gradients, but fit treats it as fixed data, so whatever computed it "
         "is not trained; to train that too, fit nn.Sequential(encoder, module) on the raw context, "
         "or else pass context.detach()",
-        stacklevel=6,
+        stacklevel=7,
     )
