@@ -12,16 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._models import start
-from .._models.orderless import OrderlessNADEModule
-from .._models.orderless.chain import OrderlessChain
-from .._models.orderless.gaussians import full as gaussian
+from .._models.orderless import OrderlessNADEModule, start
+from .._models.orderless.gaussians import full
 from .._models.orderless.gaussians.full import FullGaussian, Normals
 from .._models.orderless.gaussians.indicators import indicator_values
 from .._models.orderless.shared.chain import SharedChain, of_hidden_cells
-from .._models.parameters import weight
+from .._models.orderless.shared.weights import SharedWeights
+from .._models.orderless.weights import Tensors
 from .._tensors import joined, take
-from .._variables import Variable
+from .._variables import Schema, Variable
 
 
 @dataclass(eq=False, kw_only=True)
@@ -45,45 +44,45 @@ class GroupedChain(SharedChain):
         return column in self.linked or column in self.groups[0]
 
 
+class GroupedWeights(SharedWeights):
+    def __init__(self, schema: Schema, contexts: int, groups: np.ndarray) -> None:
+        super().__init__(schema, 1, contexts)
+        self.groups = groups
+        if not len(self.linked):  # a lone number has a Gaussian too
+            self.linked = np.flatnonzero(schema.scaled)
+
+    def buffers(self) -> dict[str, Tensor]:
+        size = len(self.linked) + self.groups.shape[-1]
+        grouped = {"grouped_loc": torch.zeros(size), "grouped_tril": torch.eye(size)}
+        return super().buffers() | grouped
+
+    def chain(self, tensors: Tensors, context: Tensor | None) -> GroupedChain:
+        chain = super().chain(tensors, context)
+        return GroupedChain(
+            **{field.name: getattr(chain, field.name) for field in dataclasses.fields(chain)},
+            groups=self.groups,
+            grouped_loc=tensors["grouped_loc"],
+            grouped_tril=tensors["grouped_tril"],
+        )
+
+    def start_gaussian(self, tensors: Tensors, x: Tensor) -> None:
+        super().start_gaussian(tensors, x)
+        z = take(start.standardised(tensors, x), self.linked)
+        loc, covariance = full.fit(joined([z, indicator_values(x, self.groups)]))
+        tensors["grouped_loc"].copy_(loc)
+        tensors["grouped_tril"].copy_(torch.linalg.cholesky(covariance))
+
+
 class TableModule(OrderlessNADEModule):
     """``groups`` are the pairs of a column and a code that join its Gaussian."""
-
-    grouped_loc: Tensor | None
-    grouped_tril: Tensor | None
 
     def __init__(
         self, variables: Sequence[Variable], *, groups: Sequence[Sequence[int]] = (), **options: Any
     ) -> None:
         super().__init__(variables, **options)
         self._groups = np.array(groups, np.int64).reshape(-1, 2).T
-        if len(groups) and not len(self._linked):  # a lone number has a Gaussian too
-            self._linked = self._schema.scaled.nonzero()[0]
-            self.linked = torch.tensor(self._linked)
-            self.gaussian_loc = torch.zeros(1)
-            self.gaussian_tril = torch.eye(1)
-            self.gaussian_weight = weight(2, len(self.hidden_bias))
-        size = len(self._linked) + len(groups)
-        self.register_buffer("grouped_loc", torch.zeros(size) if len(groups) else None)
-        self.register_buffer("grouped_tril", torch.eye(size) if len(groups) else None)
-
-    def _chain(self, context: Tensor | None) -> OrderlessChain:
-        chain = super()._chain(context)
-        if self.grouped_loc is None or self.grouped_tril is None:
-            return chain
-        return GroupedChain(
-            **{field.name: getattr(chain, field.name) for field in dataclasses.fields(chain)},
-            groups=self._groups,
-            grouped_loc=self.grouped_loc,
-            grouped_tril=self.grouped_tril,
-        )
-
-    def _start_gaussian(self, x: Tensor) -> None:
-        super()._start_gaussian(x)
-        if self.grouped_loc is not None and self.grouped_tril is not None:
-            z = take(start.inliers(x, self._units), self._linked)
-            loc, covariance = gaussian.fit(joined([z, indicator_values(x, self._groups)]))
-            self.grouped_loc.copy_(loc)
-            self.grouped_tril.copy_(torch.linalg.cholesky(covariance))
+        if len(groups):
+            self._build(GroupedWeights(self._schema, self.context_features, self._groups))
 
     def _config(self) -> dict[str, Any]:
         return super()._config() | {"groups": self._groups.T.tolist()}

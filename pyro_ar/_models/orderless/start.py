@@ -1,4 +1,4 @@
-"""What an orderless module takes from its training rows before the first step."""
+"""What both networks take from the training rows before the first step."""
 
 import math
 from collections.abc import Mapping
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from ..._tensors import constant, take, thinned
-from ..._variables import Schema
+from ..._variables import Schema, Units
 from ..._variables.quantised import Quantised
 from ..._variables.scales import frequent_value
 from ..joint import rows_in_a_chunk
+from ..start import inliers
 from .chain import OrderlessChain
-from .separate.chain import SeparateChain
+from .gaussians.full import unexplained
 
 TIGHT = 0.02  # the share of a column's variance that the others leave, below which it is tied
 RARE_VARIANCE = 0.02  # added to an indicator's own, so that a rare one is not a huge input
 MAX_INPUTS = 2**23  # over all the rows that are encoded at once
 MIN_ROWS = 256
-REGRESSED_ROWS = 512  # enough for a median, and each column's solve costs their cube
-RIDGE = 3.0  # a few rows' worth, on standardised inputs
 
 
 def encodable_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
@@ -29,58 +28,38 @@ def encodable_rows(chain: OrderlessChain, x: Tensor) -> Tensor:
     return thinned(x, limit)
 
 
-def input_units(chain: OrderlessChain, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the deviation (I,) of each input, over the known cells of rows (N, D)."""
+def standardised(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """Rows (N, D) in a module's units, with NaN in place of outliers."""
+    return inliers(x, Units(tensors["loc"], tensors["scale"], tensors.get("tails")))
+
+
+def set_input_units(chain: OrderlessChain, x: Tensor, with_units: np.ndarray) -> None:
+    """Standardise each input over the known cells of rows (N, D), bar those ``with_units``."""
     x = encodable_rows(chain, x)
     columns = chain.columns()
     known = take(~x.isnan(), np.arange(x.shape[-1]).repeat(columns.widths))
     inputs = chain.encoded(x, ~x.isnan(), columns).where(known, math.nan)
     mean = inputs.nanmean(0)
     variance = (inputs - mean).square().nanmean(0)
-    return mean.nan_to_num(), (variance + RARE_VARIANCE).sqrt().nan_to_num(1)
+    chain.input_loc.copy_(mean.nan_to_num())[with_units] = 0
+    chain.input_scale.copy_((variance + RARE_VARIANCE).sqrt().nan_to_num(1))[with_units] = 1
 
 
-def quantile_knots(z: Tensor, like: Tensor) -> Tensor:
-    """Rising knots at quantiles of a column's distinct values (N,), or ``like`` without two."""
-    distinct = z[~z.isnan()].cpu().double().unique()
-    if len(distinct) < 2:
-        return like
-    knots = distinct.quantile(torch.linspace(0, 1, len(like), dtype=torch.float64, device="cpu"))
-    knots = knots.to(like)
-    return knots if (knots.diff() > 0).all() else like
+def shifted_numbers(schema: Schema, x: Tensor, linked: np.ndarray, covariance: Tensor) -> Tensor:
+    """Whether each column's (D,) mixture should take the Gaussian's units.
 
-
-def follows_gaussian(schema: Schema, x: Tensor, column: int, unexplained: float) -> bool:
-    """Whether a column's mixture should take the Gaussian's units, in which a spike moves about.
-
-    ``unexplained`` is the share of its variance that the other columns leave.
+    A frequent value would move about in those, unless it is a quantised type's spike.
     """
-    if unexplained < TIGHT or isinstance(schema.variables[column], Quantised):
-        return True  # a quantised type's spikes lie outside its mixture
-    return frequent_value(x[:, column][~x[:, column].isnan()]) is None
-
-
-def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
-    """For each numeric column, about the share of its variance that its network's inputs leave.
-
-    It compares the median leave-one-out error of a ridge regression with that of the median.
-    """
-    x = encodable_rows(chain, thinned(x, REGRESSED_ROWS))
-    known = ~x.isnan()
-    z = chain.own_units(chain.columns()).standardize(x).cpu().double()
-    features = chain.features(x, known, chain.normals(x, known)).cpu()
-    shares = {}
-    for column in np.flatnonzero(chain.schema.scaled).tolist():
-        rows = ~z[:, column].isnan()
-        target = z[rows, column] - z[:, column].nanmedian()
-        design = features[rows, column].double()
-        kernel = design @ design.T + 1
-        kernel.diagonal().add_(RIDGE)
-        inverse = torch.linalg.inv(kernel)
-        errors = inverse @ target / inverse.diagonal()
-        ratio = errors.square().median() / target.square().median()
-        shares[column] = float(ratio.nan_to_num(1).clamp(max=1))
-    return shares
+    shifted = x.new_zeros(len(schema))
+    left = unexplained(covariance) / covariance.diagonal()
+    for column, share in zip(linked.tolist(), left[: len(linked)].tolist(), strict=True):
+        cells = x[:, column]
+        shifted[column] = (
+            share < TIGHT
+            or isinstance(schema.variables[column], Quantised)
+            or frequent_value(cells[~cells.isnan()]) is None
+        )
+    return shifted
 
 
 def output_bias(

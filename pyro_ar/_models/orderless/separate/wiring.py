@@ -1,8 +1,6 @@
-"""Which inputs each column's own network reads, and the screen that chooses them in a wide row."""
+"""Which inputs each column's own network reads."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...._variables import Schema
 from ...._variables.quantised.grid import stacked
@@ -72,22 +70,3 @@ def neighbours(size: int) -> np.ndarray:
     steps = np.arange(columns_read(size))
     offsets = (steps // 2 + 1) * np.where(steps % 2, 1, -1)
     return np.sort((np.arange(size)[:, None] + offsets) % size, -1)
-
-
-def screened(inputs: Tensor, starts: np.ndarray) -> np.ndarray:
-    """The columns (D, K) on which each depends most, by sure independence screening (Fan and Lv,
-    2008) of their centred inputs (N, I).
-
-    The score of a pair is the sum of the squared correlations between their inputs, less what
-    chance gives. For two labels that is close to Pearson's chi-square.
-    """
-    size = len(starts) - 1
-    inputs = torch.nn.functional.normalize(inputs.float().cpu(), dim=0)
-    owners = torch.from_numpy(np.arange(size).repeat(np.diff(starts)))
-    varies = inputs.any(0).float()
-    scores = []
-    for own in inputs.split(np.diff(starts).tolist(), -1):
-        excess = (own.T @ inputs).square().sum(0) - own.any(0).sum() * varies / len(inputs)
-        scores.append(inputs.new_zeros(size).index_add(0, owners, excess))
-    others = torch.stack(scores).fill_diagonal_(-torch.inf)
-    return others.topk(columns_read(size)).indices.sort().values.numpy()
