@@ -104,8 +104,8 @@ def _require_agreement(members: list[tuple[Schema, torch.dtype]]) -> None:
                 f"member {k} has the nodes {own.names}, but member 0 has {first.names}"
             )
         for column in range(len(own)) if own.variables != first.variables else ():
-            if not own.variables[column].agrees_with(first.variables[column]):
+            variable, expected = own.variables[column], first.variables[column]
+            if type(variable) is not type(expected) or variable.bounds != expected.bounds:
                 raise ValueError(
-                    f"{first.label(column)} is {own.variables[column]} in member {k}, "
-                    f"but {first.variables[column]} in member 0"
+                    f"{first.label(column)} is {variable} in member {k}, but {expected} in member 0"
                 )

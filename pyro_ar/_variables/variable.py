@@ -65,7 +65,7 @@ class Variable(ABC):
 
     @property
     def feature_count(self) -> int:
-        """How many ``features`` a value has."""
+        """How many further inputs a value has in an orderless network."""
         return 0
 
     @property
@@ -138,10 +138,6 @@ class Variable(ABC):
             return (z.unsqueeze(-1) == self.values(z)).to(z.dtype)
         return z.unsqueeze(-1)
 
-    def features(self, x: Tensor) -> Tensor:
-        """A scaled type's further inputs (..., F) to a deep network, from the user's values."""
-        return x.new_zeros(*x.shape, 0)
-
     def fit_scale(self, known: Tensor) -> Scale:
         """The units of a column with these known values (N,), which are float64 on the CPU."""
         return fit_scale(known) if self.scaled else Scale()
@@ -157,10 +153,6 @@ class Variable(ABC):
     def step_sizes(self, outputs: Tensor) -> Tensor:
         """The share (O,) of the learning rate that suits each output, given typical ones (O,)."""
         return torch.ones_like(outputs)
-
-    def agrees_with(self, other: "Variable") -> bool:
-        """Whether two models may give one column these two types, and be mixed."""
-        return type(self) is type(other) and self.bounds == other.bounds
 
     def config(self) -> dict[str, Any]:
         """The constructor's arguments."""

@@ -1,6 +1,5 @@
 """The orderless NADE against its equations, and ``given`` against the orders that it stands for."""
 
-import dataclasses
 import itertools
 import math
 import pickle
@@ -321,30 +320,6 @@ def test_every_weight_may_have_a_batch_dimension():
         assert batched.sample().shape == (2, 4)
         expected = torch.cat([own.given(evidence).log_prob(x) for own in each], -1)
         assert_close(batched.given(evidence).log_prob(x), expected)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Signed(ar.Real):
-    """A type with an input of its own."""
-
-    feature_count = 1
-
-    def features(self, x):
-        return x.sign().unsqueeze(-1)
-
-
-def test_a_type_can_add_features():
-    plain = build(LINKED)
-    module = build([Signed(components=2), *LINKED[1:]])
-    state = plain.state_dict()
-    for name in ("input_weight", "input_loc", "input_scale"):
-        state[name] = torch.cat([state[name][:1], module.state_dict()[name][1:2], state[name][1:]])
-    module.load_state_dict(state)
-    x = plain().sample((5,))
-    changed = module().log_prob_by_variable(x) != plain().log_prob_by_variable(x)
-    assert changed[:, ORDER[2:]].all()
-    module.input_weight.data[1] = 0
-    assert_close(module().log_prob(x), plain().log_prob(x))
 
 
 def test_the_gaussians_columns_travel_in_the_file(tmp_path):

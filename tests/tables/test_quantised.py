@@ -216,7 +216,7 @@ def test_any_column_can_be_scored_and_drawn(cells, repeated):
     units = Units(x.mean(), x.std(correction=0).clamp(min=1e-9))
     d = variable.conditional(variable.start(units.standardize(x)), units)
     drawn = d.draw(Uniforms(*torch.rand(2, 50, dtype=torch.float64)))
-    assert d.log_prob(x).isfinite().all() and variable.features(x).isfinite().all()
+    assert d.log_prob(x).isfinite().all() and variable.statistics(x).features(x).isfinite().all()
     assert (variable.statistics(x).locate(x).penalty == 0).all()
     assert variable.low <= drawn.min() and drawn.max() <= variable.high
 
@@ -228,7 +228,10 @@ def test_columns_score_together_as_they_do_alone():
     schema = Schema.of([d.variable for d in alone])
     predicted = Outputs(schema, torch.cat([d.outputs for d in alone], -1).float(), units)
     found = QuantisedColumns(schema).log_probs(predicted, None, x)
-    inputs = [torch.cat([x[:, k, None], v.features(x[:, k])], -1) for k, v in enumerate(schema)]
+    inputs = [
+        torch.cat([x[:, k, None], v.statistics(x).features(x[:, k])], -1)
+        for k, v in enumerate(schema)
+    ]
     assert_close(QuantisedColumns(schema).encode(x, x), torch.cat(inputs, -1))
     assert_close(
         found.T,

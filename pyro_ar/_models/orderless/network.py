@@ -149,16 +149,8 @@ class OrderlessNetwork(AnyOrderChain):
     def encode(self, columns: Selection, x: Tensor, z: Tensor) -> Tensor:
         """The inputs (..., I) of cells (..., S), given in the user's units and standardised."""
         schema = columns.schema
-        featured = sum(len(group) for v, group in schema.groups.items() if v.feature_count)
-        if not featured:
-            return schema.encode(z)
-        if featured == len(quantised_columns(schema).columns):
-            return quantised_columns(schema).encode(x, z)
-        parts = []
-        for variable, cell, standard in zip(schema, x.unbind(-1), z.unbind(-1), strict=True):
-            parts.append(variable.encode(standard))
-            parts.append(variable.features(cell).to(z.dtype).expand(*standard.shape, -1))
-        return torch.cat(parts, -1)
+        quantised = quantised_columns(schema)
+        return quantised.encode(x, z) if len(quantised.columns) else schema.encode(z)
 
     def linked_cells(self, x: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         """The standardised values (..., G) of the Gaussian's columns, and which are shown."""

@@ -73,9 +73,6 @@ class Quantised(Description, Variable):
     def feature_count(self) -> int:
         return 2 + min(len(self.spikes), FLAGGED)
 
-    def features(self, x: Tensor) -> Tensor:
-        return self.statistics(x).features(x)
-
     def conditional(self, outputs: Tensor, units: Units) -> QuantisedMixture:
         return QuantisedMixture(self, self._arrays, outputs, units)
 
