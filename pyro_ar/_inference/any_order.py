@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._chunks import chunk_size
 from .._evidence import Cells
 from .._models.any_order import AnyOrderChain, WeightedRows
 from .._models.joint import Joint
@@ -16,12 +17,11 @@ from .._variables.averaged import Averaged
 from .._variables.conditional import Point
 from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
-from .particles.tempering import effective_count
+from .particles.effective_size import effective_count
 from .posterior import warn_of_low_ess
 
 CAREFUL = 4096  # particles for one question
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says
-BLOCK = 8192  # draws at a time, which is enough for torch to use its threads
 SUMMED_PASSES = 32  # the most, as labels times columns, that a row's only hole may take
 
 
@@ -76,7 +76,7 @@ class AnyOrderSolver:
 
     def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
         """Complete rows (count, N, D)."""
-        block = BLOCK // 4 if cells.regions else BLOCK  # each draw then has its own evidence
+        block = chunk_size(len(cells) * self.chain.width)
         sizes = [block] * (count // block) + [count % block]
         return torch.cat([self._sample(cells, size, noise) for size in sizes])
 

@@ -292,7 +292,7 @@ def test_segments_chunks_and_recomputation_change_nothing(monkeypatch):
     whole = answers()
     monkeypatch.setattr(chain, "SEGMENT", 3)
     monkeypatch.setattr(chain, "KEPT_UNITS", 0)
-    monkeypatch.setattr("pyro_ar._models.joint.CHUNK_CELLS", 1)
+    monkeypatch.setattr("pyro_ar._chunks.CELLS", 1)
     assert_close(answers(), whole)
 
 

@@ -68,7 +68,7 @@ def test_the_module_scores_complete_rows_as_the_table_does(table):
 def test_a_rows_answers_depend_on_neither_its_neighbours_nor_the_chunks(table, monkeypatch):
     df = pets(30)
     scores, filled = table.score_samples(df), table.impute(df)
-    monkeypatch.setattr(answers, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(answers, "rows_in_a_chunk", lambda *_, **__: 7)
     np.testing.assert_allclose(table.score_samples(df[::-2]), scores[::-2], atol=1e-9)
     assert_frame_equal(
         table.impute(df[::-2]), filled[::-2], rtol=0, atol=0.3 if table.edges else 1e-6

@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ... import _checks as checks
+from ..._chunks import chunk_size
 from ..._scan import runtime
 from ..._tensors import constant, joined, take
 from ..._variables import Conditional, Uniforms
 from ..._variables.conditional import Point
+from ..._variables.mixture import NODES
 from ..._variables.row import Conditionals, Listed
 from ..chain import Swept
 from .gaussians.full import Normals
@@ -24,7 +26,6 @@ from .predicted import Picked, Predicted
 
 SEGMENT = 32  # positions whose activations are held at once for a gradient
 KEPT_UNITS = 2**20  # hidden units, over all rows and positions, that are not worth recomputing
-INTEGRATED_CELLS = 256  # at a time, since a mixture's mean may take thousands of nodes
 
 
 class OrderlessChain(OrderlessNetwork):
@@ -90,7 +91,10 @@ class OrderlessChain(OrderlessNetwork):
         means = x.reshape(-1, x.shape[-1]).clone()
         ordered = constant([variable.ordered for variable in self.schema], x)
         predicted = self.predict_all(x, self.shown_at(0))
-        for cells in predicted.picked(x.isnan() & ordered, INTEGRATED_CELLS):
+        limit = chunk_size(
+            NODES * predicted.outputs.shape[-2] * max(v.outputs for v in self.schema)
+        )
+        for cells in predicted.picked(x.isnan() & ordered, limit):
             means[cells.rows, cells.columns] = recomputed(functools.partial(_mean, cells))
         return means.reshape(x.shape)
 

@@ -93,7 +93,7 @@ def output_bias(
 
 def _residuals(chain: OrderlessChain, x: Tensor, shown: Tensor) -> Tensor:
     """Rows (N, D) in the Gaussian's units, given their other ``shown`` cells."""
-    size = max(rows_in_a_chunk(chain), MIN_ROWS)
+    size = rows_in_a_chunk(chain)
     parts = []
     for rows, own in zip(x.split(size), shown.split(size), strict=True):
         units = chain.output_units(chain.normals(rows, own), chain.columns())

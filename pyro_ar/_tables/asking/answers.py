@@ -12,13 +12,11 @@ from ..._evidence import Cells, Evidence, cells_of, event_regions
 from ..._inference.any_order import AnyOrderSolver
 from ..._models.any_order import AnyOrderChain
 from ..._models.base import Density, joint_of
+from ..._models.joint import rows_in_a_chunk
 from ..._variables import Noise
 from ..reading.layout import Layout
 from .engines import Inference
 from .questions import Question
-
-CHUNK_ROWS = 2048
-CHUNK_CELLS = 2**23  # of a chunk's outputs and probabilities
 
 
 class Answers:
@@ -34,8 +32,7 @@ class Answers:
         )
         self.schema = self.engine.joint.schema
         self.like = self.engine.joint.like
-        width = chain.width + int(self.schema.states.sum())
-        self.chunk = min(max(CHUNK_CELLS // width, 1), CHUNK_ROWS)
+        self.chunk = rows_in_a_chunk(chain, extra=int(self.schema.states.sum()))
 
     def scores(self, x: np.ndarray) -> np.ndarray:
         """The log-probability (N,) of each row's known cells."""

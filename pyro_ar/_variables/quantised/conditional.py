@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._chunks import chunk_size
 from ..._tensors import entry, log_sum, pick, widened
-from ..conditional import AT_ONCE, Condition, Conditional, last_short, pooled
+from ..conditional import Condition, Conditional, last_short, pooled
 from ..families import LOGISTIC, Interval
 from ..mixture import Components, quadrature
 from ..noise import Uniforms
@@ -125,7 +126,7 @@ class QuantisedMixture(Conditional):
     def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
         values = self.grid.numbered(torch.arange(self.variable.count, device=like.device))
         values = values.reshape(-1, *[1] * like.dim())
-        blocks = values.split(max(AT_ONCE // max(like.numel(), 1), 32))
+        blocks = values.split(chunk_size(like.numel() * self.variable.outputs))
         log_probs = torch.cat([self.log_prob(block) for block in blocks])
         weights = (log_probs + self.statistics.locate(values).point_width.log()).softmax(0)
         return pooled(weights, values, 0.0)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._chunks import chunk_size
 from ...._tensors import linear, take
 from .full import MAX_ROUNDS, TOLERANCE, Normals, in_float64, some_rows
 
 MAX_FACTORS = 32  # each row's solve costs the square of their number for each column
 LEAST_NOISE = 1e-6  # as a share of a column's variance, so that a leverage never rounds to 1
-ROWS_AT_ONCE = 256  # in the E step, which holds a number for each of their cells and factors
 
 
 class FactorGaussian(NamedTuple):
@@ -76,7 +76,8 @@ def fit(z: Tensor) -> FactorGaussian:
     edge = (1 + math.sqrt(size / rows)) ** 2
     model = FactorGaussian(z.nanmean(0).nan_to_num(), z.new_zeros(size, 1), z.new_ones(size))
     for _ in range(MAX_ROUNDS):
-        parts = [model.given_others(part, ~part.isnan()) for part in z.split(ROWS_AT_ONCE)]
+        chunks = z.split(chunk_size(model.loadings.numel()))
+        parts = [model.given_others(chunk, ~chunk.isnan()) for chunk in chunks]
         filled = z.where(shown, torch.cat([part.mean for part in parts]))
         doubt = torch.cat([part.deviation for part in parts]).where(~shown, 0).square().mean(0)
         scatter = filled.T.cov(correction=0) + doubt.diag()
