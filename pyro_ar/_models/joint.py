@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._chunks import CELLS, chunk_size
+from .._chunks import chunk_size
 from .._scan import runtime
 from .._tensors import constant, log_mean, responsibility
 from .._variables import Conditional, Noise, Schema
 from .._variables.conditional import Blend
 from .chain import Chain, TensorMap
 
-CHUNK_CELLS = CELLS
 MIN_CHUNK = 128  # rows, since each chunk pays for a pass over the weights
 
 
