@@ -13,7 +13,7 @@ from .._chunks import chunk_size
 from .._scan import runtime
 from .._tensors import constant, log_mean, responsibility
 from .._variables import Conditional, Noise, Schema
-from .._variables.conditional import Blend
+from .._variables.averaged import Averaged, Stacked
 from .chain import Chain, TensorMap
 
 MIN_CHUNK = 128  # rows, since each chunk pays for a pass over the weights
@@ -81,7 +81,8 @@ class Joint(NamedTuple):
         earlier = constant(self.schema.rank < self.schema.rank[column], x)
         shape = self.shape_with(x)
         seen = [row.log_prob(x).where(earlier, 0).sum(-1).expand(shape) for row in rows]
-        return Blend([row[column] for row in rows], torch.stack(seen).log_softmax(0))
+        members = Stacked([row[column] for row in rows])
+        return Averaged(members, torch.stack(seen, -1).log_softmax(-1))
 
     def _log_prob(self, x: Tensor) -> Tensor:
         x = self.checked(x)
