@@ -4,6 +4,8 @@ Data: Efron, Hastie, Johnstone and Tibshirani (2004), as scikit-learn ships it. 
 Graphviz's `dot` program.
 """
 
+import shutil
+
 import pyro
 import shared
 import torch
@@ -50,5 +52,5 @@ for bmi in (22.0, 32.0):
 
 graph = pyro.render_model(model)
 print("Saved", graph.save(args.output / "learn_graph.gv"))
-if not args.quick:
+if shutil.which("dot"):
     print("Saved", graph.render(outfile=args.output / "learn_graph.png"))

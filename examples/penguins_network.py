@@ -3,6 +3,8 @@
 Data: Horst, Hill and Gorman (2020). The picture needs Graphviz's `dot` program.
 """
 
+import shutil
+
 import pyro
 import shared
 import torch
@@ -45,5 +47,5 @@ print(f"Sex from the other columns: {(guess == test[:, sex]).float().mean():.0%}
 
 graph = pyro.render_model(network().sample_sites)
 print("Saved", graph.save(args.output / "penguins_network.gv"))
-if not args.quick:
+if shutil.which("dot"):
     print("Saved", graph.render(outfile=args.output / "penguins_network.png"))
