@@ -12,8 +12,8 @@ import pyro_ar as ar
 
 args = shared.options(__doc__)
 x, labels, test, test_labels = shared.digits()
-nade = ar.NADEModule(64, hidden=8 if args.quick else 256, direct=False)
-ar.fit(nade, x, epochs=1 if args.quick else None, progress=False)
+nade = ar.NADEModule(64, hidden=256, direct=False)
+ar.fit(nade, x, progress=False)
 d = nade.requires_grad_(False)()
 
 flipped = torch.rand(test.shape).argsort(-1) < 3  # three pixels in each digit

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import pyro_ar as ar
 
-args = shared.options(__doc__)
+shared.options(__doc__)
 x, _, test, _ = shared.digits()
-x, steps, draws = x[:60], 2 if args.quick else 1500, 2 if args.quick else 300
+x, steps, draws = x[:60], 1500, 300
 
 
 def model(x: Tensor) -> None:

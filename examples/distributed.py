@@ -12,10 +12,10 @@ import torch
 
 import pyro_ar as ar
 
-args = shared.options(__doc__)
+shared.options(__doc__)
 x, _, test, _ = shared.digits()
 nade = ar.NADEModule(64, hidden=128)
-ar.fit(nade, x, epochs=2 if args.quick else None)
+ar.fit(nade, x)
 print(
     f"Rank {os.environ.get('RANK', 0)}: held-out log-likelihood {nade().log_prob(test).mean():.4f}"
 )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import pyro_ar as ar
 
-args = shared.options(__doc__)
-steps, draws = (2, 2) if args.quick else (800, 1000)
+shared.options(__doc__)
+steps, draws = 800, 1000
 
 # The severely ill are treated more often, so the treatment looks useless. It adds 1 to health.
 severity = torch.randn(80)

@@ -18,8 +18,6 @@ df = load_diabetes(as_frame=True, scaled=False).frame
 blood = ["cholesterol", "ldl", "hdl", "cholesterol / hdl", "log triglycerides", "glucose"]
 df.columns = ["age", "sex", "bmi", "pressure", *blood, "progression"]
 df["sex"] -= 1
-if args.quick:
-    df = df[["age", "sex", "bmi", "progression"]]
 variables = dict.fromkeys(df, ar.Real(components=2)) | {"sex": ar.Binary()}
 x = torch.tensor(df.to_numpy(dtype="float32"))
 train, test = x[torch.randperm(len(x))].split(380)
@@ -33,7 +31,7 @@ print(f"{len(edges)} edges. Parents of progression:", [p for p, c in edges if c 
 unlinked = ar.BayesianNetworkModule(variables, [])
 network = ar.BayesianNetworkModule(variables, edges, hidden=16)
 for label, module in [("without edges", unlinked), ("with them", network)]:
-    ar.fit(module, train, epochs=1 if args.quick else None, progress=False)
+    ar.fit(module, train, progress=False)
     print(f"Held-out log-likelihood {label}: {module().log_prob(test).mean():.2f}")
 
 

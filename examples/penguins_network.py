@@ -32,7 +32,7 @@ x = torch.tensor(codes[list(variables)].to_numpy(dtype="float32"))
 train, test = x[torch.randperm(len(x))].split(280)
 
 network = ar.BayesianNetworkModule(variables, edges, hidden=16)
-ar.fit(network, train, epochs=1 if args.quick else None, progress=False)
+ar.fit(network, train, progress=False)
 print(f"Fitted to {len(train)} rows with {int(train.isnan().sum())} missing cells")
 print(f"Held-out log-likelihood: {ar.NanMasked(network()).log_prob(test).mean():.2f}")
 

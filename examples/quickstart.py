@@ -10,16 +10,15 @@ from sklearn.datasets import load_breast_cancer
 import pyro_ar as ar
 
 args = shared.options(__doc__)
-epochs = 2 if args.quick else None
 digits, _, test_digits, _ = shared.digits()
 cells = torch.tensor(load_breast_cancer().data[:, :10]).float()
 cells, test_cells = cells[torch.randperm(len(cells))].split(470)
 
 fvsbn, nade, rnade = ar.FVSBNModule(64), ar.NADEModule(64), ar.RNADEModule(10)
 curves = {
-    "FVSBN": ar.fit(fvsbn, digits, epochs=epochs),
-    "NADE": ar.fit(nade, digits, epochs=epochs),
-    "RNADE": ar.fit(rnade, cells, epochs=epochs),
+    "FVSBN": ar.fit(fvsbn, digits),
+    "NADE": ar.fit(nade, digits),
+    "RNADE": ar.fit(rnade, cells),
 }
 
 # The same kind of module as a Pyro likelihood.
@@ -34,7 +33,7 @@ def model() -> None:
 
 
 svi = pyro.infer.SVI(model, lambda: None, pyro.optim.Adam({"lr": 0.003}), pyro.infer.Trace_ELBO())
-for _ in range(2 if args.quick else 300):
+for _ in range(300):
     svi.step()
 
 on_digits = {

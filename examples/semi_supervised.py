@@ -9,10 +9,10 @@ from torch import Tensor
 
 import pyro_ar as ar
 
-args = shared.options(__doc__)
+shared.options(__doc__)
 x, labels, test, test_labels = shared.digits()
 labelled, unlabelled, labels = x[:100], x[100:], labels[:100]
-one_hot, steps = torch.eye(10), 2 if args.quick else 600
+one_hot, steps = torch.eye(10), 600
 
 nade = ar.NADEModule(64, hidden=16, context_features=10, direct=False)
 nade.initialize(labelled, context=one_hot[labels])

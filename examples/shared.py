@@ -15,9 +15,7 @@ from torch import Tensor
 def options(description: str | None) -> argparse.Namespace:
     """Parse ``--quick`` and ``--output``, and fix the seed."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--quick", action="store_true", help="only a few steps, as the tests run it"
-    )
+    parser.add_argument("--quick", action="store_true", help="cut a long example to a few steps")
     parser.add_argument("--output", type=Path, default="output", help="the folder for pictures")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ def lifetimes(treated: torch.Tensor) -> torch.Tensor:
     return torch.distributions.Weibull(typical, 2.5).sample()
 
 
-treated = torch.randint(2, (200 if args.quick else 2000, 1)).float()
+treated = torch.randint(2, (2000, 1)).float()
 days = lifetimes(treated)
 followed = 1400 * torch.rand(days.shape)
 died = days < followed
@@ -27,7 +27,7 @@ print(f"{1 - died.float().mean():.0%} of the patients were alive when last seen"
 models = {}
 for name, data in {"censoring known": records, "censoring ignored": days.minimum(followed)}.items():
     module = ar.NADEModule([ar.Real(low=0, components=5)], hidden=32, context_features=1)
-    ar.fit(module, data, context=treated, epochs=1 if args.quick else None, progress=False)
+    ar.fit(module, data, context=treated, progress=False)
     models[name] = module.requires_grad_(False)
 
 groups = torch.tensor([[0.0], [1.0]])
