@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -12,11 +12,30 @@ from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._tensors import widened
-from .._variables import Conditional, Noise, Variable
+from .._variables import Conditional, Noise, Uniforms, Variable
+from . import handlers
+from .supports import Values
+
+
+class Drawable(Protocol):
+    """The part of a ``Conditional`` that a Pyro site needs."""
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the dtype and device of the values."""
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The log of the mass or of the density at ``x``."""
+
+    def draw(self, uniforms: Uniforms) -> Tensor:
+        """Turn noise into a value."""
 
 
 class CellDistribution(TorchDistribution):
-    """A scalar distribution in the user's units. ``label`` is how errors name the cell."""
+    """A scalar distribution in the user's units. ``label`` is how errors name the cell.
+
+    If the ``support`` is some ``Values``, the conditional is over their positions.
+    """
 
     arg_constraints: ClassVar = {}
 
@@ -24,21 +43,41 @@ class CellDistribution(TorchDistribution):
         self,
         label: str,
         variable: Variable,
-        conditional: Conditional,
+        conditional: Drawable,
         batch_shape: torch.Size,
         support: constraints.Constraint | None = None,
     ) -> None:
         self._support = variable.support if support is None else support
+        self._start_support = self._support
         self._label = label
         self._variable = variable
         self._conditional = conditional
         self._like = conditional.like
+        self._enumerated_shape = torch.Size()  # what a start leaves out of the batch shape
         self.has_enumerate_support = variable.states is not None
         super().__init__(batch_shape)
 
+    def startable(self, centred: constraints.Constraint) -> Self:
+        """A continuous site as Pyro's ``init_to_*`` strategies should see it, if one is running.
+
+        NUTS takes the shape of a latent from a run in which the labels are already enumerated, and
+        would move a separate number for each combination of them. So the batch shape and the draws
+        leave those dimensions out, while ``log_prob`` keeps them. The start is chosen in the
+        coordinates of ``centred``, whatever the site's own support.
+        """
+        if self._variable.discrete or not handlers.starting():
+            return self
+        new = copy.copy(self)
+        new._start_support = centred
+        if enumerated := handlers.enumerated_dims(self.batch_shape):
+            cut = len(self.batch_shape) + max(enumerated) + 1
+            new._enumerated_shape = self.batch_shape[:cut]
+            new._batch_shape = self.batch_shape[cut:]
+        return new
+
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
-        return self._support
+        return self._start_support if handlers.starting() else self._support
 
     @property
     def mean(self) -> Tensor:
@@ -53,37 +92,59 @@ class CellDistribution(TorchDistribution):
         new._batch_shape = checks.expanded(self.batch_shape, batch_shape)
         return new
 
+    @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        with torch.no_grad():
-            like = self._like.new_empty(self._extended_shape(torch.Size(sample_shape)))
-            return self._conditional.draw(Noise().uniforms(like)).detach()
+        like = self._like.new_empty((*sample_shape, *self._whole_shape))
+        drawn = self._conditional.draw(Noise().uniforms(like)).detach()
+        return self._values_of(self._unenumerated(drawn, len(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        value = cell_value(self._label, self._variable, value, self._like, self._validate_args)
+        if isinstance(self._support, Values):
+            value = position_among(self._label, self._support, value).to(self._like.dtype)
+        else:
+            value = cell_value(self._label, self._variable, value, self._like, self._validate_args)
         shape = self._shape_with(value)
         return self._conditional.log_prob(value).expand(shape)
 
     def cdf(self, value: Tensor) -> Tensor:
         value = as_number(self._label, value, self._like)
         shape = self._shape_with(value)
-        return self._conditional.cdf(value).where(~value.isnan(), math.nan).expand(shape)
+        return self._complete().cdf(value).where(~value.isnan(), math.nan).expand(shape)
 
     def icdf(self, value: Tensor) -> Tensor:
         q = probabilities("value", as_number(self._label, value, widened(self._like)))
         shape = self._shape_with(q)
-        return self._conditional.icdf(q).expand(shape)
+        return self._complete().icdf(q).expand(shape)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        values = self._variable.values(self._like).reshape(-1, *[1] * len(self.batch_shape))
+        values = self._values_of(self._variable.values(self._like))
+        values = values.reshape(-1, *[1] * len(self.batch_shape))
         return values.expand(-1, *self.batch_shape) if expand else values
 
     def _moment(self, which: int) -> Tensor:
         """NaN for unordered codes, which have none."""
-        moment = self._conditional.moments()[which].expand(self.batch_shape)
-        return moment if self._variable.ordered else moment * math.nan
+        moment = self._complete().moments()[which].expand(self._whole_shape)
+        return self._unenumerated(moment if self._variable.ordered else moment * math.nan, 0)
+
+    def _complete(self) -> Conditional:
+        """The conditional, if it has moments and quantiles. Pyro's starts catch the error."""
+        if isinstance(self._support, Values) or not isinstance(self._conditional, Conditional):
+            raise NotImplementedError(f"{self._label} has only log_prob and sample")
+        return self._conditional
+
+    def _values_of(self, drawn: Tensor) -> Tensor:
+        return self._support.values[drawn.long()] if isinstance(self._support, Values) else drawn
+
+    @property
+    def _whole_shape(self) -> torch.Size:
+        return self._enumerated_shape + self.batch_shape
+
+    def _unenumerated(self, values: Tensor, sample_dims: int) -> Tensor:
+        """The values that go with the first combination of the enumerated labels."""
+        return values[(slice(None),) * sample_dims + (0,) * len(self._enumerated_shape)]
 
     def _shape_with(self, value: Tensor) -> torch.Size:
-        return checks.broadcast(f"{self._label} and its value", value.shape, self.batch_shape)
+        return checks.broadcast(f"{self._label} and its value", value.shape, self._whole_shape)
 
     def __repr__(self) -> str:
         return f"Conditional({self._label}, batch_shape={tuple(self.batch_shape)})"
@@ -99,6 +160,17 @@ def cell_value(
         hint = "; NanMasked and posterior take missing cells" if math.isnan(found) else ""
         raise ValueError(f"{label} was given {found:.9g}, expected {variable.expects()}{hint}")
     return value
+
+
+def position_among(label: str, support: Values, value: Any) -> Tensor:
+    """Which of a few numbers a user's value stands for."""
+    value = as_number(label, value, support.values)
+    if not checks.holds(valid := support.check(value)):
+        raise ValueError(
+            f"{label} was given {value[~valid][0].item():.9g}, expected one of "
+            f"{support.values.tolist()}"
+        )
+    return support.index(value)
 
 
 def as_number(label: str, value: Any, like: Tensor) -> Tensor:

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import pyro
 import torch
 from pyro.distributions import TorchDistribution
-from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.poutine import runtime
-from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._tensors import constant
 from .._variables import Conditional
+from . import handlers
 from .any_order import AnyOrderChain
 from .cell import CellDistribution, cell_value
 from .joint import Joint
@@ -46,8 +44,8 @@ class RowSites:
     def sample_cell(self, column: int, earlier: dict[int, Tensor], obs: Tensor | None) -> Tensor:
         """Run one column's site, given the values of the earlier columns."""
         site = self.distribution(column, earlier)
-        if isinstance(site, CellDistribution) and not self.schema.variables[column].discrete:
-            site = startable(site, self.support(column))
+        if isinstance(site, CellDistribution):
+            site = site.startable(self.support(column))
         value = pyro.sample(self.names[column], site, obs=obs)
         # pyro.condition and pyro.do bring values that nothing has checked yet.
         return self.checked(column, value, self.joint.validate)
@@ -116,7 +114,7 @@ class RowSites:
     def _settled(self) -> dict[int, Tensor]:
         """While Pyro looks for latents to move, the real cells that ``do`` or ``given`` fixes."""
         chain, *others = self.joint.chains
-        if others or not _starting():
+        if others or not handlers.starting():
             return {}
         cells = chain.settle(chain.like.new_full((len(self.schema),), math.nan))
         unknown = cells.isnan().reshape(-1, len(self.schema)).any(0).tolist()
@@ -129,62 +127,13 @@ class RowSites:
         return checks.broadcast(what, self.joint.batch_shape, *shapes)
 
     def _refuse_long_enumeration(self, column: int, shape: torch.Size) -> None:
-        combinations = math.prod(shape[dim] for dim in _enumerated_dims(shape))
+        combinations = math.prod(shape[dim] for dim in handlers.enumerated_dims(shape))
         if combinations > MAX_COMBINATIONS:
             raise ValueError(
                 f"{self.label(column)} depends on {combinations:,} combinations of enumerated "
                 f"values, and at most {MAX_COMBINATIONS:,} can be summed out; observe some of the "
                 "earlier columns, or let AutoNADE draw them"
             )
-
-
-def startable(site: TorchDistribution, support: constraints.Constraint) -> TorchDistribution:
-    """A continuous site's distribution, adapted if Pyro is choosing a starting value for it."""
-    return StartingSite(site, support, _enumerated_dims(site.batch_shape)) if _starting() else site
-
-
-class StartingSite(TorchDistribution):
-    """A continuous site, as Pyro's ``init_to_*`` strategies should see it.
-
-    NUTS takes the shape of a latent from a run in which the labels are already enumerated, and
-    would move a separate number for each combination of them. So the batch shape and the draws
-    leave the ``enumerated`` dimensions out, while ``log_prob`` keeps them. The start is chosen
-    in the coordinates of ``centred``, whatever the site's own support.
-    """
-
-    arg_constraints: ClassVar = {}
-
-    def __init__(
-        self, site: TorchDistribution, centred: constraints.Constraint, enumerated: list[int]
-    ) -> None:
-        self._site = site
-        self._centred = centred
-        self._enumerated = enumerated
-        shape = site.batch_shape
-        super().__init__(shape[len(shape) + max(enumerated) + 1 :] if enumerated else shape)
-
-    @constraints.dependent_property(event_dim=0)
-    def support(self) -> Any:
-        return self._centred if _starting() else self._site.support
-
-    @property
-    def mean(self) -> Tensor:
-        return self._first(self._site.mean, ())
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
-        whole = checks.broadcast("the site and its plates", self._site.batch_shape, batch_shape)
-        return type(self)(self._site.expand(whole), self._centred, self._enumerated)
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._first(self._site.sample(torch.Size(sample_shape)), sample_shape)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._site.log_prob(value)
-
-    def _first(self, values: Tensor, sample_shape: Sequence[int]) -> Tensor:
-        """The values that go with the first combination of the enumerated labels."""
-        stacked = values.reshape(*sample_shape, -1, *self.batch_shape)
-        return stacked.select(len(sample_shape), 0)
 
 
 def _checked_names(names: Sequence[str] | None, joint: Joint) -> tuple[str, ...]:
@@ -197,18 +146,3 @@ def _checked_names(names: Sequence[str] | None, joint: Joint) -> tuple[str, ...]
     if len(listed) != size or len(set(listed)) != size:
         raise ValueError(f"names must be {size} different strings, found {list(listed)}")
     return listed
-
-
-# Pyro tells a model neither which handlers are running nor which dimensions they enumerate.
-
-
-def _starting() -> bool:
-    """Whether Pyro is choosing starting values."""
-    return any(isinstance(handler, InitMessenger) for handler in runtime._PYRO_STACK)
-
-
-def _enumerated_dims(shape: torch.Size) -> list[int]:
-    """The dimensions of a batch shape that run over the values of enumerated sites."""
-    if not any(isinstance(handler, EnumMessenger) for handler in runtime._PYRO_STACK):
-        return []
-    return [dim for dim in runtime._ENUM_ALLOCATOR.dim_to_id if -dim <= len(shape)]

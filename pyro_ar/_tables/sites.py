@@ -3,27 +3,27 @@
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import pyro
 import torch
-from pyro.distributions import Categorical, TorchDistribution
+from pyro.distributions import Categorical
 from torch import Tensor
 from torch.distributions import constraints
 
-from .. import _checks as checks
 from .._models.base import joint_of
-from .._models.cell import as_number
+from .._models.cell import CellDistribution, position_among
 from .._models.joint import Joint
 from .._models.module import AutoregressiveModule, internals
 from .._models.parameters import drawing_from
-from .._models.sites import RowSites, startable
+from .._models.sites import RowSites
 from .._models.supports import Standardized, Values, is_same
 from .._tensors import log_sum
-from .._variables import Noise, Units, Variable
+from .._variables import Noise, Nominal, Units, Variable
+from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
-from .._variables.quantised.smoothed import Smoothed, smoothed, unrounded
+from .._variables.quantised.smoothed import smoothed, unrounded
 from .reading.layout import Layout
 
 _unrounded_modules: weakref.WeakKeyDictionary[Any, AutoregressiveModule]
@@ -80,8 +80,10 @@ class TableSites(RowSites):
         values = grid.numbered(torch.arange(variable.count, device=grid.low.device))
         points = values.reshape(-1, *[1] * len(shape))
         logits = conditional.log_mass_between(points, points).movedim(0, -1).expand(*shape, -1)
-        site = FewNumbers(self.label(column), Values(values), Categorical(logits=logits))
-        return site.nearest(pyro.sample(self.names[column], site, obs=obs))
+        label, support = self.label(column), Values(values)
+        site = CellDistribution(label, Nominal(len(values)), Softmax(logits), shape, support)
+        value = pyro.sample(self.names[column], site, obs=obs)
+        return values[position_among(label, support, value)]
 
     def _sample_number(
         self, column: int, variable: Quantised, earlier: dict[int, Tensor], obs: Tensor | None
@@ -92,7 +94,8 @@ class TableSites(RowSites):
         parts = smoothed(variable, conditional, copies)
         units = self.units.column(column)
         support = Standardized(constraints.interval(*variable.bounds), units.loc, units.scale)
-        site = startable(SmoothNumber(self.label(column), parts, support, shape), support)
+        site = CellDistribution(self.label(column), variable, parts, shape, support)
+        site = site.startable(support)
         if not parts.points:
             return self.checked(column, pyro.sample(name, site, obs=obs), self.joint.validate)
 
@@ -107,75 +110,3 @@ class TableSites(RowSites):
         for k, value in enumerate(parts.points, 1):
             cell = torch.where(torch.as_tensor(point, device=cell.device) == k, value, cell)
         return cell
-
-
-class SmoothNumber(TorchDistribution):
-    """The density of a column's number, given that it is on none of the points."""
-
-    arg_constraints: ClassVar = {}
-
-    def __init__(
-        self, label: str, parts: Smoothed, support: Standardized, batch_shape: torch.Size
-    ) -> None:
-        self._label = label
-        self._parts = parts
-        self._support = support
-        super().__init__(batch_shape)
-
-    @constraints.dependent_property(event_dim=0)
-    def support(self) -> constraints.Constraint:
-        return self._support
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
-        shape = checks.expanded(self.batch_shape, batch_shape)
-        return type(self)(self._label, self._parts, self._support, shape)
-
-    @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        like = self._parts.log_shares.new_empty(self._extended_shape(torch.Size(sample_shape)))
-        return self._parts.draw(Noise().uniforms(like)).detach()
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        value = as_number(self._label, value, self._parts.log_shares)
-        shape = checks.broadcast(f"{self._label} and its value", value.shape, self.batch_shape)
-        return self._parts.log_density(value).expand(shape)
-
-
-class FewNumbers(TorchDistribution):
-    """One of a few numbers, whose position follows ``choice``."""
-
-    arg_constraints: ClassVar = {}
-    has_enumerate_support = True
-
-    def __init__(self, label: str, support: Values, choice: Categorical) -> None:
-        self._label = label
-        self._support = support
-        self._choice = choice
-        super().__init__(choice.batch_shape)
-
-    @constraints.dependent_property(is_discrete=True, event_dim=0)
-    def support(self) -> constraints.Constraint:
-        return self._support
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
-        return type(self)(self._label, self._support, self._choice.expand(batch_shape))
-
-    def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self._support.values[self._choice.enumerate_support(expand)]
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._support.values[self._choice.sample(torch.Size(sample_shape))]
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._choice.log_prob(self._support.index(self.nearest(value)))
-
-    def nearest(self, value: Any) -> Tensor:
-        """A user's value as the number that it stands for."""
-        values = self._support.values
-        value = as_number(self._label, value, values)
-        if not checks.holds(valid := self._support.check(value)):
-            raise ValueError(
-                f"{self._label} was given {value[~valid][0].item():.9g}, expected one of "
-                f"{values.tolist()}"
-            )
-        return values[self._support.index(value)]

@@ -40,7 +40,11 @@ class Smoothed(NamedTuple):
     low: float
     high: float
 
-    def log_density(self, x: Tensor) -> Tensor:
+    @property
+    def like(self) -> Tensor:
+        return self.log_shares[..., 0]
+
+    def log_prob(self, x: Tensor) -> Tensor:
         """Beyond the range it goes on as the uncut components do, so any reading can be scored."""
         log_weights, locations, scales = self.components
         distance = (self.units.standardize(x).unsqueeze(-1) - locations) / scales
