@@ -1,4 +1,4 @@
-"""Add a file to tests/saved, with its scores: ``python -m tests.freeze KIND ...``.
+"""Add a file to tests/saved, with its scores and hashes: ``python -m tests.freeze KIND ...``.
 
 A kind is one of ``KINDS`` or ``TABLES`` in test_storage.py. No file is ever replaced.
 """
@@ -9,14 +9,17 @@ import sys
 import torch
 
 import pyro_ar as ar
+from pyro_ar._storage.files import FORMAT_VERSION
 
-from .test_storage import KINDS, SAVED, TABLES
+from .test_storage import CASES, HASHES, KINDS, SAVED, TABLES, sha256
 
 
 def freeze(kind):
-    path = SAVED / f"1-{kind}.safetensors"
-    if path.exists():
-        raise FileExistsError(f"{path} stands for what users have stored; add another kind")
+    path = SAVED / f"{FORMAT_VERSION}-{kind}.safetensors"
+    if kind in CASES:
+        raise FileExistsError(
+            f"the file of {kind} stands for what users have stored; add another kind"
+        )
     torch.manual_seed(0)
     if kind in KINDS:
         model = KINDS[kind]()
@@ -30,7 +33,10 @@ def freeze(kind):
         case = {"rows": rows.to_dict("list"), "scores": model.score_samples(rows).tolist()}
     scores_text = json.dumps({kind: case})
     ar.save(model, path)
-    path.with_name(f"1-{kind}-scores.json").write_text(scores_text + "\n")
+    scores_path = path.with_name(f"{path.stem}-scores.json")
+    scores_path.write_text(scores_text + "\n")
+    with HASHES.open("a") as file:
+        file.writelines(f"{sha256(new)}  {new.name}\n" for new in (path, scores_path))
 
 
 if __name__ == "__main__":

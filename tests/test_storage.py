@@ -1,5 +1,6 @@
 """Saved files: round trips, damage, and the files of earlier releases."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -16,10 +17,11 @@ from torch.testing import assert_close
 import pyro_ar as ar
 from pyro_ar._models.module import internals
 
-from .samples import MODULES, build, randomize
+from .samples import MIXED, MODULES, build, randomize
 from .tables.test_tables import EDGES, pets, quick
 
 SAVED = Path(__file__).with_name("saved")
+HASHES = SAVED / "SHA256SUMS"
 
 
 def network():
@@ -61,6 +63,12 @@ def named_network():
     return randomize(module, 0.3)
 
 
+def stored_orderless():
+    """With the arguments of its stored file, which has a second real column."""
+    variables = [*MIXED, ar.Real(components=2)]
+    return ar.OrderlessNADEModule(variables, hidden=4, depth=2, context_features=2, own_order=0.25)
+
+
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
     "bounded-wild": bounded_and_wild,
@@ -74,7 +82,7 @@ TABLES = {  # each gives a fitted table and its frame
 }
 CASES = {  # what each file must score
     kind: case
-    for path in sorted(SAVED.glob("1-*scores.json"))
+    for path in sorted(SAVED.glob("?-*scores.json"))
     for kind, case in json.loads(path.read_text()).items()
 }
 DEFAULTS = {
@@ -92,6 +100,16 @@ def model_for_a_guide():
     with pyro.plate("pair", 2):
         pyro.sample("rate", dist.Gamma(2 + on, 1.0))
     pyro.sample("count", dist.Poisson(4.0))
+
+
+def stored(kind):
+    """The file of a kind, whose name begins with the version of its format."""
+    (path,) = SAVED.glob(f"?-{kind}.safetensors")
+    return path
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def states(name):
@@ -149,21 +167,29 @@ def test_a_loaded_table_is_identical(edges, file):
     assert (loaded.score_samples(pets()) == table.score_samples(pets())).all()
 
 
+def test_no_stored_file_is_rewritten():
+    """They stand for what users have stored. freeze.py adds a file, with its hash."""
+    pinned = {name: digest for digest, name in map(str.split, HASHES.read_text().splitlines())}
+    assert pinned == {path.name: sha256(path) for path in SAVED.iterdir() if path != HASHES}
+
+
 @pytest.mark.parametrize("kind", sorted({*KINDS, *TABLES, *CASES}))
-def test_files_of_format_1_still_load(kind):
-    """Never rewrite these files: they stand for what users have stored. freeze.py adds one."""
-    model, case = ar.load(SAVED / f"1-{kind}.safetensors"), CASES[kind]
-    if kind in KINDS:
-        assert_scores(model(torch.tensor(case["context"])), case)
-    else:
-        scores = model.score_samples(pd.DataFrame(case["rows"]))
-        assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
+def test_a_stored_file_keeps_its_scores_and_does_so_when_saved_again(kind, tmp_path):
+    case = CASES[kind]
+    ar.save(ar.load(stored(kind)), tmp_path / "again")
+    for model in map(ar.load, [stored(kind), tmp_path / "again"]):
+        if "context" in case:
+            assert_scores(model(torch.tensor(case["context"])), case)
+        else:
+            scores = model.score_samples(pd.DataFrame(case["rows"]))
+            assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"orderless"}))  # its file has other ones
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_state_dict_loads_into_a_module_with_the_same_arguments(kind):
-    module, case = KINDS[kind](), CASES[kind]
-    module.load_state_dict(safetensors.torch.load_file(SAVED / f"1-{kind}.safetensors"))
+    module = stored_orderless() if kind == "orderless" else KINDS[kind]()
+    case = CASES[kind]
+    module.load_state_dict(safetensors.torch.load_file(stored(kind)))
     assert_scores(module(torch.tensor(case["context"])), case)
 
 
