@@ -258,7 +258,7 @@ def test_truncated_and_foreign_files(file):
 @pytest.mark.parametrize(
     "message, change",
     [
-        ("format version 2.*newer", lambda header, *_: header.update(version=2)),
+        ("format version 3.*newer", lambda header, *_: header.update(version=3)),
         ("class 'Linear'", lambda header, *_: header["model"].update({"class": "Linear"})),
         ("asks for .*10000000000.*hidden_bias", lambda _, config, __: config.update(hidden=10**10)),
         ("asks for .*10000000000", lambda _, config, __: config.update(context_features=10**10)),

@@ -1,4 +1,4 @@
-"""Saving and loading, and what only the files of earlier releases need."""
+"""Saving and loading."""
 
 from .files import load, save
 

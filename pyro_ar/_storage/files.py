@@ -26,9 +26,9 @@ from .._networks.module import BayesianNetworkModule
 from .._variables import Binary, Integer, Nominal, Real, Variable
 from .._variables.pooled import Pooled
 from .._variables.quantised import Quantised
-from .table_module import TableModule
+from .upgrade import RETIRED_CLASSES, upgrade
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "pyro_ar"
 CLASSES = {
     kind.__name__: kind
@@ -38,17 +38,17 @@ CLASSES = {
         Real,
         Integer,
         Pooled,
+        Quantised,
         FVSBNModule,
         NADEModule,
         RNADEModule,
         OrderlessNADEModule,
-        TableModule,
         BayesianNetworkModule,
         EnsembleModule,
         SequenceModule,
+        *RETIRED_CLASSES,
     )
-} | {"Quantity": Quantised}  # by their names in files
-NAMES = {kind: name for name, kind in CLASSES.items()}
+}
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -91,9 +91,9 @@ def load(path: str | os.PathLike[str]) -> Any:
             if KEY not in (file.metadata() or {}):
                 raise ValueError("it is a safetensors file, but not one written by pyro_ar.save")
             header = json.loads(file.metadata()[KEY])
-            if header["version"] != FORMAT_VERSION:
+            if header["version"] not in range(1, FORMAT_VERSION + 1):
                 raise ValueError(
-                    f"it has format version {header['version']}, and this release reads version "
+                    f"it has format version {header['version']}, and this release reads up to "
                     f"{FORMAT_VERSION}; a newer file needs a newer pyro_ar"
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -144,7 +144,7 @@ def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     if _claimed(header["model"]) > 2 * sum(tensor.numel() for tensor in tensors.values()):
         raise ValueError("its metadata asks for more than its tensors hold")
     with torch.device("meta"):
-        model = _decode(header["model"])
+        model = _decode(header["model"], header["version"])
     module = _module(model)
     _compare(module.state_dict(), tensors)
     module.load_state_dict(tensors, assign=True)
@@ -204,8 +204,8 @@ def _encode(value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    name = "TableDensity" if _is_table(value) else NAMES.get(type(value), type(value).__name__)
-    if type(value) in NAMES or _is_table(value):
+    name = "TableDensity" if _is_table(value) else type(value).__name__
+    if type(value) in CLASSES.values() or _is_table(value):
         config = _config(value)
         return {"class": name, "config": {key: _encode(item) for key, item in config.items()}}
     if isinstance(value, Mapping):
@@ -217,20 +217,21 @@ def _encode(value: Any) -> Any:
     raise TypeError(f"save knows only this library's own classes and plain values, found a {name}")
 
 
-def _decode(data: Any) -> Any:
+def _decode(data: Any, version: int) -> Any:
     if isinstance(data, list):
-        return [_decode(item) for item in data]
+        return [_decode(item, version) for item in data]
     if not isinstance(data, dict):
         return data
     if "dict" in data:
-        return dict(_decode(data["dict"]))
+        return dict(_decode(data["dict"], version))
     if "tuple" in data:
-        return tuple(_decode(data["tuple"]))
-    config = {key: _decode(item) for key, item in data["config"].items()}
-    if data["class"] == "TableDensity":
+        return tuple(_decode(data["tuple"], version))
+    stored = {key: _decode(item, version) for key, item in data["config"].items()}
+    name, config = upgrade(version, data["class"], stored)
+    if name == "TableDensity":
         from .._tables.density import TableDensity  # pandas is optional
 
         return TableDensity._restore(**config)
-    if data["class"] not in CLASSES:
-        raise ValueError(f"it names the class {data['class']!r}, which is not one of pyro_ar's")
-    return CLASSES[data["class"]](**config)
+    if name not in CLASSES:
+        raise ValueError(f"it names the class {name!r}, which is not one of pyro_ar's")
+    return CLASSES[name](**config)

@@ -224,8 +224,6 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         if where is not None and not callable(where):
             raise TypeError(f"where must be a function of a frame, found {type(where).__name__}")
         question, answers = self._ask(given, do)
-        if holes and self._missingness is None:
-            raise ValueError("this table's file has no record of its holes; fit it again")
         x = RejectionSampler(
             layout=self._layout,
             draw=answers.sample,
@@ -284,7 +282,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         df = self._frame(held_out)
 
         def sample(n: int, holes: bool) -> pd.DataFrame:
-            return self.sample(n, holes=holes and self._missingness is not None, random_state=0)
+            return self.sample(n, holes=holes, random_state=0)
 
         return assess(self._layout, self._answers(), df, sample)
 
@@ -379,9 +377,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             result[column.name] = column.fill(frame[column.name], x[:, k])
         return result.set_axis(frame.index)
 
-    def _adopt(
-        self, layout: Layout, holes: Missingness | None, module: AutoregressiveModule
-    ) -> Self:
+    def _adopt(self, layout: Layout, holes: Missingness, module: AutoregressiveModule) -> Self:
         self._layout = layout.with_variables(module.variables)
         self._missingness = holes
         self.module_ = module
@@ -419,23 +415,16 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         params = {name: getattr(self, name) for name in TableDensity().get_params()}
         if not isinstance(self.random_state, numbers.Integral):
             params["random_state"] = None
-        described = plain_data.tag({"params": params, **self._layout.dump()})
-        holes = None if self._missingness is None else self._missingness.dump()
-        return {**described, "tagged": True, "holes": holes, "module": self.module_}
+        return {
+            "params": plain_data.tag(params),
+            "layout": plain_data.tag(self._layout.dump()),
+            "holes": self._missingness.dump(),
+            "module": self.module_,
+        }
 
     @classmethod
     def _restore(
-        cls,
-        params: dict[str, Any],
-        columns: list[Any],
-        module: AutoregressiveModule,
-        ignored: Sequence[Any] = (),
-        holes: Sequence[Any] | None = None,
-        tagged: bool = False,
+        cls, params: Any, layout: Any, holes: Sequence[Any], module: AutoregressiveModule
     ) -> Self:
-        if tagged:
-            params, columns, ignored = plain_data.untag([params, columns, ignored])
-        layout = Layout.load(columns, ignored, module.variables)
-        return cls(**params)._adopt(
-            layout, None if holes is None else Missingness.load(*holes), module
-        )
+        loaded = Layout.load(**plain_data.untag(layout), variables=module.variables)
+        return cls(**plain_data.untag(params))._adopt(loaded, Missingness.load(*holes), module)

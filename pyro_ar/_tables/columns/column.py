@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ class ColumnDistribution(Protocol):
 
 @dataclass(frozen=True)
 class TableColumn(ABC):
-    """One column of a fitted table."""
+    """One column of a fitted table. A saved file holds a subclass's name and fields."""
 
     name: Any
     dtype: Any  # as it was in training
@@ -133,8 +133,14 @@ class TableColumn(ABC):
 
     def dump(self) -> dict[str, Any]:
         """What a saved file holds beside the module's variable."""
-        dtype = dump_dtype(self.dtype)
-        return {"name": self.name, "dtype": dtype, "type": self.type, "seen": self.seen}
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        del data["variable"]
+        return data | {"kind": type(self).__name__, "dtype": dump_dtype(self.dtype)}
+
+    @classmethod
+    def load(cls, **data: Any) -> Self:
+        """From the fields that ``dump`` wrote, with the dtype and the variable put back."""
+        return cls(**data)
 
     def _filled_dtype(self, dtype: Any, empty: bool) -> Any:
         if isinstance(dtype, pd.CategoricalDtype) and isinstance(self.dtype, pd.CategoricalDtype):

@@ -89,9 +89,6 @@ class Labels(TableColumn):
         order = [int(self.codes[label]) for label in shown]
         return pd.DataFrame(probs[:, order], columns=pd.Index(shown))
 
-    def dump(self) -> dict[str, Any]:
-        return super().dump() | {"labels": self.labels}
-
     def _penalty(self, value: Any) -> float:
         """Among labels that are numbers, such as a constant, a further number is less likely."""
         if not (values.is_number(value) and all(isinstance(v, int | float) for v in self.labels)):

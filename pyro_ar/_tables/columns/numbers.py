@@ -85,9 +85,6 @@ class Numbers(TableColumn):
         names = ["mean", "std", *(f"{100 * level:.10g}%" for level in levels)]
         return pd.DataFrame(torch.cat(parts, -1).numpy(force=True), columns=names)
 
-    def dump(self) -> dict[str, Any]:
-        return super().dump() | {"wild": self.has_outliers}
-
 
 def fit_numbers(series: pd.Series, asked: Variable | str | None) -> Numbers:
     """The column for a training series. ``asked`` is a type, "integer", "real" or None."""

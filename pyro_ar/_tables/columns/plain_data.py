@@ -169,15 +169,5 @@ def load_dtype(data: Any) -> Any:
         import pyarrow  # only Arrow's own dtypes need it
 
         return pd.ArrowDtype(pyarrow.decimal128(data["precision"], data["scale"]))
-    labels = [load_label(label) for label in data["categories"]]
-    return pd.CategoricalDtype(pd.Index(labels, dtype=load_dtype(data["of"])), data["ordered"])
-
-
-def load_label(label: Any) -> Any:
-    """Files without tags hold an interval as the tuple of its arguments."""
-    return pd.Interval(*label) if isinstance(label, tuple) else label
-
-
-def load_zone(zone: Any) -> datetime.tzinfo | None:
-    """Files without tags hold a zone's name."""
-    return _named_zone(zone) if isinstance(zone, str) else zone
+    labels = pd.Index(data["categories"], dtype=load_dtype(data["of"]))
+    return pd.CategoricalDtype(labels, data["ordered"])

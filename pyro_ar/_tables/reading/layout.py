@@ -13,15 +13,14 @@ from ..columns import values
 from ..columns.column import Reading, TableColumn
 from ..columns.labels import Labels, doubt_about
 from ..columns.numbers import Numbers
-from ..columns.plain_data import dump_dtype, load_dtype, load_label
-from ..times.calendars import Calendar
-from ..times.column import Times, load_clock
+from ..columns.plain_data import dump_dtype, load_dtype
+from ..times.column import Times
 from ..times.open_time import skip_closed_times
 from . import frames, misreads
 from .infer import Ignored, infer
 from .whole_numbers import doubt_about_numbers, doubt_about_size
 
-UNRECORDED = 1000  # training cells, for old files without that count; their scores depend on it
+KINDS: dict[str, type[TableColumn]] = {kind.__name__: kind for kind in (Labels, Numbers, Times)}
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,9 @@ class Layout:
         names = [column.name for column in loaded]
         for place, name, *_ in ignored:
             names.insert(place, name)
-        left_out = [_load_ignored(*entry[1:]) for entry in ignored]
+        left_out = [
+            Ignored(name, load_dtype(dtype), None, empty) for _, name, dtype, empty in ignored
+        ]
         return cls(names, loaded, left_out)
 
 
@@ -161,22 +162,9 @@ def _doubt(column: TableColumn, series: pd.Series, asked: Variable | str | None)
     return doubt_about_size(series) or (doubt_about_numbers(series) if asked is None else None)
 
 
-def _load_ignored(name: Any, dtype: Any, empty: bool = False) -> Ignored:
-    return Ignored(name, load_dtype(dtype), None, empty)
-
-
 def _load_column(data: dict[str, Any], variable: Variable) -> TableColumn:
-    """The first release wrote only a name, a dtype and the labels or None."""
-    name = data["name"]
-    dtype = load_dtype(data["dtype"])
-    shared = name, dtype, data.get("type", variable), variable, data.get("seen", UNRECORDED)
-    labels = [load_label(label) for label in data.get("labels") or ()]
-    if len(labels) != (0 if variable.scaled else variable.states):
-        raise ValueError(f"the labels of column {name!r} do not match its type, {variable}")
-    if labels:
-        return Labels(*shared, labels)
-    if "clock" in data:
-        timing = load_clock(**data["clock"]), data["origin"], data["tick"]
-        calendar = Calendar(**data["calendar"]) if "calendar" in data else None
-        return Times(*shared, data["wild"], *timing, calendar, data.get("skips", False))
-    return Numbers(*shared, data.get("wild", False))
+    fields = dict(data, dtype=load_dtype(data["dtype"]), variable=variable)
+    kind = KINDS[fields.pop("kind")]
+    if len(fields.get("labels", ())) != (0 if variable.scaled else variable.states):
+        raise ValueError(f"the labels of column {data['name']!r} do not match its type, {variable}")
+    return kind.load(**fields)

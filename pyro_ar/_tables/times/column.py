@@ -13,7 +13,6 @@ from ..._variables.quantised import infer_quantised
 from ..columns import values
 from ..columns.column import ColumnDistribution
 from ..columns.numbers import Numbers, has_outliers
-from ..columns.plain_data import load_zone
 from .calendars import Calendar
 from .clocks import CLOCKS, SECOND, Clock, Moments, clock_for, counts_of
 
@@ -61,11 +60,15 @@ class Times(Numbers):
         return pd.DataFrame(moments | {"std": lengths})
 
     def dump(self) -> dict[str, Any]:
-        clock = self.clock.dump()
-        data = super().dump() | {"clock": clock, "origin": self.origin, "tick": self.tick}
-        if self.calendar:
-            data |= {"calendar": self.calendar.dump(), "skips": self.skips}
-        return data
+        calendar = self.calendar and self.calendar.dump()
+        return super().dump() | {"clock": self.clock.dump(), "calendar": calendar}
+
+    @classmethod
+    def load(cls, **data: Any) -> Self:
+        clock = dict(data.pop("clock"))
+        calendar = data.pop("calendar")
+        kind = CLOCKS[clock.pop("kind")]
+        return cls(**data, clock=kind(**clock), calendar=calendar and Calendar(**calendar))
 
     def on_calendar(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Whether each of some ticks that skip nothing is open, and whether it is a stray."""
@@ -130,10 +133,3 @@ def fit_times(series: pd.Series) -> Times:
         tick=tick,
         calendar=None if seconds is None else Calendar.fit(seconds),
     )
-
-
-def load_clock(kind: str, **fields: Any) -> Clock:
-    """What ``Times.dump`` wrote."""
-    if "zone" in fields:
-        fields["zone"] = load_zone(fields["zone"])
-    return CLOCKS[kind](**fields)
