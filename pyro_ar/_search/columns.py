@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+
+from .._variables.scales import frequent_value, is_outlier
 
 FEW_VALUES = 8  # numbers with no more distinct values are read as labels
 MAX_LEVELS = 64  # the rarest labels beyond these share one level
 POINT_MASS = 0.2  # numbers with this share on one value are predicted by bins, not by a density
 KNOTS = 11  # of a spline: enough for a few bends, and cheap in a Gram matrix
 JITTER = 0.01  # noise added to a number, in interquartile ranges: an exact law has no density
-EXTREME = 1e3  # in interquartile ranges; a line through values beyond it would drown the rest
+EXTREME = 1e3  # typical deviations; a line through values beyond that would drown the rest
 WARP_GAIN = 0.1  # the nats a row by which a warp must make a column more Gaussian
 
 
@@ -121,8 +124,8 @@ class NumberEncoding(Encoding):
         self.values = (raw - middle) / (high - low)
         known = self.values[seen]
         self.jitter = seen * JITTER * rng.uniform(-0.5, 0.5, len(raw))
-        self.warps = _warps(known + self.jitter[seen])
-        self.point_mass = _point_mass(self.values[seen & scored])
+        self.warps = _warps(known, self.jitter[seen])
+        self.point_mass = frequent_value(torch.from_numpy(self.values[seen & scored]), POINT_MASS)
         self._fit_features(known)
         self.levels = 0
         if self.point_mass is not None:
@@ -190,16 +193,9 @@ def encode(
     return LabelEncoding(raw)
 
 
-def _point_mass(known: np.ndarray) -> float | None:
-    """The most frequent value, if it is too frequent for a density."""
-    distinct, counts = np.unique(known, return_counts=True)
-    if counts.max(initial=0) > max(POINT_MASS * len(known), 1):
-        return float(distinct[counts.argmax()])
-    return None
-
-
-def _warps(known: np.ndarray) -> tuple[Warp, ...]:
+def _warps(values: np.ndarray, jitter: np.ndarray) -> tuple[Warp, ...]:
     """The plain scale, unless it has outliers, then the most Gaussian one, if that differs."""
+    known = values + jitter
     plain = Warp().fitted(known)
     sample = np.quantile(known, np.linspace(0, 1, min(len(known), 500)))
     centres = np.quantile(known, [0, 0.1, 0.5, 0.9, 1])
@@ -209,6 +205,6 @@ def _warps(known: np.ndarray) -> tuple[Warp, ...]:
         return warp.fitted(sample).log_slope(sample).mean()
 
     best = max(options, key=fit)
-    if np.abs(known).max() > EXTREME:
+    if is_outlier(torch.from_numpy(values), EXTREME).any():
         return (best.fitted(known),)
     return (plain, best.fitted(known)) if fit(best) > fit(plain) + WARP_GAIN else (plain,)

@@ -1,4 +1,4 @@
-"""Choosing a column's units from its values."""
+"""Choosing a column's units from its values, and the tests of an outlier and of a point mass."""
 
 import math
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def fit_scale(known: Tensor) -> Scale:
     if not len(known):
         return Scale()
     plain = _moments(known)
-    inliers = _inliers(known)
+    inliers = known[~is_outlier(known)]
     robust = _moments(inliers)
     if plain.scale <= INFLATION * robust.scale:
         return plain
@@ -35,10 +35,20 @@ def fit_scale(known: Tensor) -> Scale:
     return Scale(robust.loc, robust.scale, knee, max(furthest - knee, 0))
 
 
-def frequent_value(known: Tensor) -> float | None:
-    """The commonest of some values (N,), if it is so frequent as to be a point mass."""
+def is_outlier(known: Tensor, fence: float = FENCE) -> Tensor:
+    """Which of some values (N,) lie over ``fence`` typical deviations from their median."""
+    deviations = (known - known.median()).abs()
+    moved = deviations[deviations > 0]  # so that a column of mostly zeros still has a spread
+    if len(moved) <= 0.01 * len(known):  # as good as constant, and so of scale 1
+        return deviations > fence
+    typical = moved.kthvalue(max(int(TYPICAL * len(moved)), 1)).values
+    return deviations > fence * typical
+
+
+def frequent_value(known: Tensor, share: float = FREQUENT) -> float | None:
+    """The commonest of some values (N,), if it is a point mass: over this ``share`` of them."""
     values, counts = known.unique(return_counts=True)
-    if not len(known) or counts.max() <= max(FREQUENT * len(known), 1):
+    if not len(known) or counts.max() <= max(share * len(known), 1):
         return None
     return float(values[counts.argmax()])
 
@@ -48,13 +58,3 @@ def _moments(values: Tensor) -> Scale:
     if values.min() == values.max():
         return Scale(float(values[0]))
     return Scale(float(values.mean()), float(values.std(correction=0)))
-
-
-def _inliers(known: Tensor) -> Tensor:
-    """The values that are not outliers."""
-    deviations = (known - known.median()).abs()
-    moved = deviations[deviations > 0]  # so that a column of mostly zeros still has a spread
-    if len(moved) <= 0.01 * len(known):  # as good as constant, and so of scale 1
-        return known[deviations <= FENCE]
-    typical = moved.kthvalue(max(int(TYPICAL * len(moved)), 1)).values
-    return known[deviations <= FENCE * typical]

@@ -7,13 +7,14 @@ on the ordinary clock, and ``sample`` rejects their closed times.
 
 import numpy as np
 import pandas as pd
+import torch
 
+from ..._variables.scales import is_outlier
 from ..columns.column import TableColumn
 from .column import Times
 
 MAX_ROWS = 2000  # which measure the scatter about a line to a few percent
 LOOSER = 1.1  # times the scatter on the ordinary clock, above which a line counts as bent
-OUTLIER = 10  # median deviations, beyond which a cell such as 9999-12-31 would set the line
 ROWS_PER_TERM = 4  # below which a regression fits noise
 ROUNDING = 1e-9  # of a column's spread: the scatter about an exact line
 
@@ -36,11 +37,11 @@ def skip_closed_times(columns: list[TableColumn], df: pd.DataFrame) -> list[Tabl
 
 
 def _standardised(column: TableColumn, rows: pd.DataFrame) -> np.ndarray:
-    """The cells (N,) in median deviations from their median, with NaN for holes and outliers."""
+    """The cells (N,) in standard units, with NaN for holes and for outliers such as 9999-12-31."""
     x = pd.Series(column.encode(rows[column.name]))
-    x -= x.drop_duplicates().median()
-    x /= x.drop_duplicates().abs().median()
-    return x.where(x.abs() < OUTLIER).to_numpy()
+    distinct = x.dropna().unique()
+    x = x.mask(x.isin(distinct[is_outlier(torch.from_numpy(distinct)).numpy()]))
+    return ((x - x.mean()) / x.std()).to_numpy()
 
 
 def _is_bent(target: int, plain: dict[int, np.ndarray], skipped: dict[int, np.ndarray]) -> bool:
