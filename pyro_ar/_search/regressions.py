@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import expit, log_expit
 
 from .columns import Warp
 from .noise_density import NoiseDensity
@@ -42,11 +43,11 @@ class LogisticModel:
 
     def log_prob(self, family: FamilyData) -> np.ndarray:
         logits, this, reached = self._choices(family)
-        return (this * logits - _softplus(logits)).sum(0, where=reached)
+        return (this * logits + log_expit(-logits)).sum(0, where=reached)
 
     def residuals(self, family: FamilyData) -> np.ndarray:
         logits, this, reached = self._choices(family)
-        return (this - _sigmoid(logits)) * reached
+        return (this - expit(logits)) * reached
 
     def _choices(self, family: FamilyData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each level's logit (K - 1, N), whether the child has it, and whether it gets that far."""
@@ -125,9 +126,9 @@ def _binary(block: FeatureBlock, y: np.ndarray, weights: np.ndarray) -> tuple[Sl
     ridge = Ridge(block, np.where(y, 1.0, -1.0))
     line, evidence = ridge.line, -math.inf
     for _ in range(MAX_STEPS):
-        p = _sigmoid(ridge.fitted)
+        p = expit(ridge.fitted)
         ridge.step(weights * (y - p), weights * p * (1 - p))
-        reached = weights @ (y * ridge.fitted - _softplus(ridge.fitted)) - ridge.occam
+        reached = weights @ (y * ridge.fitted + log_expit(-ridge.fitted)) - ridge.occam
         gain = reached - evidence
         if gain > 0:
             line, evidence = ridge.line, reached
@@ -151,11 +152,3 @@ def _log_t(squares: np.ndarray, freedom: float) -> np.ndarray:
     half = (freedom + 1) / 2
     constant = math.lgamma(half) - math.lgamma(freedom / 2) - math.log(math.pi * freedom) / 2
     return constant - half * np.log(1 + squares / freedom)
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x.clip(-40, 40)))
-
-
-def _softplus(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0) + np.log(1 + np.exp(-np.abs(x)))

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
+from scipy.special import gammaln
 
 from .rows import FamilyData
 
@@ -104,6 +104,5 @@ def _log_marginals(
     totals = totals[totals > 0]
     priors = strengths * np.concatenate([means, np.ones(len(totals))])
     posteriors = priors + np.concatenate([counts.take(seen), totals])
-    after, before = torch.from_numpy(np.array([posteriors, priors])).lgamma_().numpy()
-    terms = after - before
+    terms = gammaln(posteriors) - gammaln(priors)
     return terms[:, : len(seen)].sum(1) - terms[:, len(seen) :].sum(1)
