@@ -2,8 +2,6 @@
 
 import functools
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +20,6 @@ from .column import ColumnDistribution, Limits, Reading, TableColumn, surprise
 
 MANY = 100  # labels, up to which a few that occur once are taken for typos
 MAX_COMMON = 1000  # labels with weights of their own, which bounds the networks' size
-FEW = 12  # labels such as "36 months", which may well be meant as labels
-WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([^\d\s.,-][^\d]*)")
 
 
 @dataclass(frozen=True)
@@ -130,25 +126,3 @@ def _pooled(labels: list[Any], counts: dict[Any, int]) -> tuple[list[Any], Varia
     rare = [label for label in labels if label not in common]
     variable = Pooled(len(common), tuple(counts.get(label, 0.5) for label in rare))
     return [label for label in labels if label in common] + rare, variable
-
-
-def doubt_about(column: Labels) -> str | None:
-    """A warning, if the labels are probably not what the user meant."""
-    texts = [label for label in column.labels if isinstance(label, str)]
-    first: dict[str, str] = {}
-    for label in texts:
-        twin = first.setdefault(unicodedata.normalize("NFKC", label).strip().casefold(), label)
-        if twin != label:
-            return (
-                f"column {column.name!r} has the labels {twin!r} and {label!r}, which differ only "
-                "in case, spaces or Unicode form, and are kept apart; to merge them use "
-                ".str.normalize('NFKC').str.strip().str.lower()"
-            )
-    units = {match[1] if (match := WITH_UNIT.fullmatch(label)) else None for label in texts}
-    declared = isinstance(column.dtype, pd.CategoricalDtype)
-    if len(texts) > FEW and len(units) == 1 and None not in units and not declared:
-        return (
-            f"column {column.name!r} seems to hold numbers with a unit, like {texts[0]!r}, which "
-            "are modelled as labels; strip the unit and use pd.to_numeric, or make it categorical"
-        )
-    return None

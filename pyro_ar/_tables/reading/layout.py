@@ -11,14 +11,14 @@ import pandas as pd
 from ..._variables import Variable
 from ..columns import values
 from ..columns.column import Reading, TableColumn
-from ..columns.labels import Labels, doubt_about
+from ..columns.labels import Labels
 from ..columns.numbers import Numbers
 from ..columns.plain_data import dump_dtype, load_dtype
 from ..times.column import Times
 from ..times.open_time import skip_closed_times
 from . import frames, misreads
+from .doubts import doubt_about
 from .infer import Ignored, infer
-from .whole_numbers import doubt_about_numbers, doubt_about_size
 
 KINDS: dict[str, type[TableColumn]] = {kind.__name__: kind for kind in (Labels, Numbers, Times)}
 
@@ -51,7 +51,9 @@ class Layout:
                 "to silence this, or 'nominal' to model their labels",
                 stacklevel=3,
             )
-        doubts = [_doubt(column, df[column.name], types.get(column.name)) for column in columns]
+        doubts = [
+            doubt_about(column, df[column.name], types.get(column.name)) for column in columns
+        ]
         doubts += [misreads.doubt_about_header(df), misreads.doubt_about_total(df)]
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=3)
@@ -151,15 +153,6 @@ def _infer(df: pd.DataFrame, name: Any, asked: Variable | str | None) -> TableCo
     except ValueError as error:
         misreads.refuse_stray_lines(df, name, error)
         raise
-
-
-def _doubt(column: TableColumn, series: pd.Series, asked: Variable | str | None) -> str | None:
-    """A warning, if a column is probably not read as the user meant."""
-    if isinstance(column, Labels):
-        return doubt_about(column)
-    if not column.is_numeric or asked == "real":
-        return None
-    return doubt_about_size(series) or (doubt_about_numbers(series) if asked is None else None)
 
 
 def _load_column(data: dict[str, Any], variable: Variable) -> TableColumn:

@@ -1,13 +1,20 @@
-"""Whole numbers that should not be modelled as quantities: dates, and those beyond a float."""
+"""Warnings about a column that can be fitted, but is probably not read as the user meant."""
 
 import datetime
+import re
+import unicodedata
 from typing import Any
 
 import pandas as pd
 
+from ..._variables import Variable
 from ..columns import values
+from ..columns.column import TableColumn
+from ..columns.labels import Labels
 from ..times.clocks import DIGITS_ONLY
 
+FEW_LABELS = 12  # such as "36 months", which may well be meant as labels
+WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([^\d\s.,-][^\d]*)")
 EXACT = 2**53  # up to which float64 holds every whole number
 YEARS = range(1800, 2200)  # in which a number is taken for a date
 FORMATS = {pattern: digits for digits, pattern in DIGITS_ONLY.items()} | {"%d%m%Y": 8, "%m%d%Y": 8}
@@ -16,8 +23,39 @@ FEWEST = 3  # distinct numbers; two are modelled well whatever they mean
 EXAMINED = 100  # distinct numbers, since other numbers pass for a date one time in eight at most
 
 
-def doubt_about_numbers(series: pd.Series) -> str | None:
-    """A warning, if a numeric column whose type was inferred is probably not what it seems."""
+def doubt_about(column: TableColumn, series: pd.Series, asked: Variable | str | None) -> str | None:
+    """A warning, if a column is probably not read as the user meant."""
+    if isinstance(column, Labels):
+        return _about_labels(column)
+    if not column.is_numeric or asked == "real":
+        return None
+    return _about_size(series) or (_about_digits(series) if asked is None else None)
+
+
+def _about_labels(column: Labels) -> str | None:
+    """Twins that differ only in their spelling, or numbers with a unit."""
+    texts = [label for label in column.labels if isinstance(label, str)]
+    first: dict[str, str] = {}
+    for label in texts:
+        twin = first.setdefault(unicodedata.normalize("NFKC", label).strip().casefold(), label)
+        if twin != label:
+            return (
+                f"column {column.name!r} has the labels {twin!r} and {label!r}, which differ only "
+                "in case, spaces or Unicode form, and are kept apart; to merge them use "
+                ".str.normalize('NFKC').str.strip().str.lower()"
+            )
+    units = {match[1] if (match := WITH_UNIT.fullmatch(label)) else None for label in texts}
+    declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if len(texts) > FEW_LABELS and len(units) == 1 and None not in units and not declared:
+        return (
+            f"column {column.name!r} seems to hold numbers with a unit, like {texts[0]!r}, which "
+            "are modelled as labels; strip the unit and use pd.to_numeric, or make it categorical"
+        )
+    return None
+
+
+def _about_digits(series: pd.Series) -> str | None:
+    """Whole numbers that look like dates."""
     name = series.name
     found = [values.plain(value) for value in series.dropna().drop_duplicates()[:EXAMINED]]
     if not (pattern := _date_format(found)):
@@ -31,8 +69,8 @@ def doubt_about_numbers(series: pd.Series) -> str | None:
     )
 
 
-def doubt_about_size(series: pd.Series) -> str | None:
-    """A warning, if a numeric column holds integers that float64 would round."""
+def _about_size(series: pd.Series) -> str | None:
+    """Whole numbers that float64 would round."""
     if series.dtype.kind == "f":
         return None
     known = series.dropna()
