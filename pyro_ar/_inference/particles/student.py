@@ -2,6 +2,7 @@
 
 They are the usual proposal of adaptive importance sampling (Cappé et al., 2008): the components
 follow several modes or a curved ridge, and their heavy tails keep the weights bounded.
+``adaptation`` says what they earn.
 """
 
 import math
