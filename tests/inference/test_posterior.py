@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import pyro_ar as ar
 
 from .. import reference
-from ..samples import DISCRETE, build, gradients, hide, randomize
+from ..samples import DISCRETE, build, gaussian, gradients, hide, randomize
 
 
 def coupled(kind):
@@ -362,3 +362,16 @@ def test_nan_masked_as_a_pyro_likelihood_under_a_latent(elbo):
     expected = ar.posterior(module(torch.ones(1)), x).log_evidence.sum()
     assert elbo().loss(model, guide) == pytest.approx(-expected.item(), abs=1e-4)
     assert not ar.NanMasked(module(torch.ones(1))).expand([6]).sample().isnan().any()
+
+
+def test_annealing_finds_the_mode_of_many_coupled_cells():
+    slopes = 0.4 * torch.randn(13, 13).tril(-1)
+    d, covariance = gaussian(slopes, torch.ones(13))
+    evidence = torch.tensor([nan] * 12 + [1.5])
+    truth = (1.5 * covariance[-1] / covariance[-1, -1]).float()
+    assert_close(ar.posterior(d, evidence, particles=600).mode, truth, atol=0.05, rtol=0)
+
+    d = ar.FVSBN(torch.randn(15, 15), torch.zeros(15))
+    evidence = torch.tensor([nan] * 14 + [1])
+    searched = ar.posterior(d, evidence, particles=400)
+    assert not searched.exact and torch.equal(searched.mode, ar.posterior(d, evidence).mode)

@@ -1,4 +1,4 @@
-"""The most probable completion of each row, by max-product, listing or hill climbing."""
+"""The most probable completion of each row, by max-product, listing or simulated annealing."""
 
 import math
 from collections.abc import Sequence
@@ -6,19 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._tensors import log_mean, widened
+from ..._tensors import log_mean, precise
 from ..._variables import Noise
 from ..exact.elimination import Elimination, Eliminator
 from ..exact.enumeration import Enumeration, Enumerator
+from ..particles.metropolis import ScoredPoints, Target
+from ..particles.proposal import label_states
+from ..particles.tempering import rejuvenate, temper
 from ..query import Query
 from ..solver import Solver, solve
 from .mixture import MixturePosterior
 
-DRAWS = 512  # from which the climb starts: enough to meet any mode with a percent of the mass
-CANDIDATES = 128  # in each round, or two for each unknown cell. Fewer would take no less time
-MAX_ROUNDS = 200  # bounds the time on a ridge that keeps rising
-PATIENCE = 8  # rounds without progress that end a climb, since one round can be unlucky
-PROGRESS = 1e-5  # nats, about the rounding error of a score in float32
+DRAWS = 512  # from which annealing starts: enough to meet any mode with a percent of the mass
+SHARPNESS = 1e5  # the last power of the density, at which float32 hardly tells particles apart
+MAX_STAGES = 200  # bounds the time, where hundreds of cells are unknown
 
 
 @torch.no_grad()
@@ -43,80 +44,40 @@ def mode(mixture: MixturePosterior) -> Tensor:
     for rows in mixture.chunks(torch.nonzero(best.isnan().any(-1))[:, 0], count):
         noise = Noise(mixture.seed, shared=True)
         draws = torch.cat([member.draw(rows, count, noise) for member in mixture.members])
-        best[rows] = HillClimb([query.select(rows) for query in queries], draws).run(noise)
+        drawn = ~draws.isnan()  # not by a member without a share
+        draws = draws.where(drawn, draws.take_along_dim(drawn.byte().argmax(0, keepdim=True), 0))
+        best[rows] = _anneal(Peaks(queries).select(rows), draws, noise)
     return best
 
 
-class HillClimb:
-    """Hill climbing from the best of some posterior draws (n, R, D), which also set its steps."""
+class Peaks(Target):
+    """Whole rows under an ensemble's members. Tempering raises their density to a high power."""
 
-    def __init__(self, queries: Sequence[Query], draws: Tensor) -> None:
+    def __init__(self, queries: Sequence[Query]) -> None:
         self.queries = queries
-        self.query = queries[0]
-        self.x = self.query.padded(self.query.known)
-        self.score = torch.full_like(widened(self.x[:, 0]), -math.inf)
-        draws = draws.where(~draws.isnan(), self.x)  # those of a member without a share
-        self._try(draws)
-        self.draws = draws
+        self.schema = schema = queries[0].schema
+        like = queries[0].typical
+        self.free = ~queries[0].known
+        self.states = torch.as_tensor(label_states(schema), device=like.device)
+        self.first = like.new_tensor(schema.first)
+        self.resolution = like.new_tensor(schema.discrete)
 
-    def run(self, noise: Noise) -> Tensor:
-        waited = torch.zeros_like(self.query.rows)
-        for _ in range(MAX_ROUNDS):
-            before = self.score
-            frozen = self.x
-            self._round(noise)
-            active = waited < PATIENCE
-            self.x = self.x.where(active[:, None], frozen)
-            self.score = self.score.where(active, before)
-            waited = (waited + 1).masked_fill(self.score > before + PROGRESS, 0)
-            if (waited >= PATIENCE).all():
-                break
-        return self.x
+    def select(self, index: Tensor) -> "Peaks":
+        return Peaks([query.select(index) for query in self.queries])
 
-    def _round(self, noise: Noise) -> None:
-        """Try changing single cells, then the best of those changes together, then whole rows."""
-        unknown = ~self.query.known
-        count = max(CANDIDATES, 2 * unknown.shape[1])
-        turn = torch.arange(count, device=unknown.device)[:, None] % unknown.sum(-1).clamp(min=1)
-        single = unknown & (unknown.cumsum(-1) - 1 == turn.unsqueeze(-1))  # (count, R, D)
-        start = self.x
-        baseline = self.score
-        candidates = self._neighbours(count, noise).where(single, start)
-        gains = (self._try(candidates) - baseline).unsqueeze(-1).where(single, 0)
+    def score(self, x: Tensor) -> ScoredPoints:
+        everything = torch.ones_like(self.free)
+        by_member = torch.stack([query.score(x, everything).sum(-1) for query in self.queries])
+        log_prob = log_mean(precise(by_member))
+        valid = self.schema.contains(x).all(-1) & ~log_prob.isnan()
+        log_prob = log_prob.where(valid, -math.inf)
+        return ScoredPoints(x, log_prob, SHARPNESS * log_prob)
 
-        gain, winner = gains.nan_to_num(0).max(0, keepdim=True)  # (1, R, D)
-        place = gain.argsort(-1, descending=True).argsort(-1)
-        sizes = 2 ** torch.arange(1, unknown.shape[1].bit_length() + 1, device=unknown.device)
-        together = (gain > 0) & (place < sizes[:, None, None])
-        self._try(candidates.gather(0, winner).where(together, start))
-        self._try(self._neighbours(CANDIDATES // 2, noise).where(unknown, self.x))
 
-    def _neighbours(self, count: int, noise: Noise) -> Tensor:
-        """Rows (count, R, D): a step along the difference of two draws, or else a draw itself."""
-        query = self.query
-        like = self.x[None, :, :1].expand(count, -1, 4)
-        one, other, size, coin = noise.uniform(like).unbind(-1)
-        drawn = self.draws[(one * len(self.draws)).long(), query.index]
-        direction = drawn - self.draws[(other * len(self.draws)).long(), query.index]
-        stepped = self.x + (direction * 1e-3 ** size.unsqueeze(-1)).to(self.x.dtype)
-        discrete = torch.as_tensor(query.schema.discrete, device=like.device)
-        low, high = self.x.new_tensor([variable.bounds for variable in query.schema]).T
-        stepped = stepped.round().where(discrete, stepped).clamp(low, high)
-        for column, region in query.cells.regions.items():  # a mode often lies on a bound
-            stepped[..., column] = stepped[..., column].clamp(region.low, region.high)
-        numeric = query.schema.scaled | (query.schema.states == 0)
-        stepped = stepped.where(torch.as_tensor(numeric, device=like.device), self.x)
-        return stepped.where(coin.unsqueeze(-1) < (0.6 if numeric.any() else 0), drawn)
-
-    def _try(self, candidates: Tensor) -> Tensor:
-        """Score completions (n, R, D), and move to the best if it is better."""
-        everything = torch.ones_like(self.query.known)
-        by_member = [query.score(candidates, everything).sum(-1) for query in self.queries]
-        scores = log_mean(widened(torch.stack(by_member)))
-        valid = self.query.schema.contains(candidates).all(-1) & ~scores.isnan()
-        scores = scores.where(valid, -math.inf)
-        top, index = scores.max(0)
-        better = top > self.score
-        self.x = candidates[index, self.query.index].where(better[:, None], self.x)
-        self.score = top.where(better, self.score)
-        return scores
+def _anneal(peaks: Peaks, draws: Tensor, noise: Noise) -> Tensor:
+    """The best completion (R, D) among some posterior draws (n, R, D) and where they end."""
+    population = temper(peaks, draws, noise, max_stages=MAX_STAGES, max_rounds=1)
+    rejuvenate(peaks, population, noise.branch(-1), max_rounds=1)
+    candidates = torch.cat([draws, population.x])
+    best = peaks.score(candidates).log_prior.argmax(0)
+    return candidates[best, torch.arange(len(best), device=best.device)]
