@@ -14,12 +14,10 @@ from .._variables import Schema, Units, Variable
 from .._variables.orders import Order
 from . import start
 from .base import MATRIX, Autoregressive, from_chain
-from .module import AutoregressiveModule
 from .nade_chain import NADEChain
+from .nade_weights import NADEWeights, has_direct_by_default
 from .objective import Objective
-from .parameters import shifted_bias, weight
-
-MAX_DEFAULT_DIRECT = 2**22  # the most direct weights, I x O, that a module has unless asked
+from .parameters import shifted_bias
 
 
 class NADE(Autoregressive):
@@ -127,7 +125,7 @@ def check_units(units: Units) -> None:
         raise ValueError(f"column {column} of tails holds {found}, expected at least 0")
 
 
-class NADEModule(AutoregressiveModule):
+class NADEModule(NADEWeights):
     """Owns the weights of a ``NADE``; ``module(context=None)`` returns the distribution.
 
     Args:
@@ -160,21 +158,9 @@ class NADEModule(AutoregressiveModule):
         super().__init__(schema, context_features)
         self.activation = checks.choice("activation", activation, ACTIVATIONS)
         hidden = checks.size("hidden", hidden)
-        if direct is None:
-            direct = schema.inputs * schema.outputs <= MAX_DEFAULT_DIRECT
-        direct = checks.flag("direct", direct)
-        contexts = self.context_features
-        sources = max(hidden, contexts, schema.inputs if direct else 0)
-        checks.fits("a weight", schema.outputs, sources)  # before the smaller ones are drawn
-        std = 1 / math.sqrt(len(schema) + contexts)
-        self.input_weight = weight(schema.inputs, hidden, std=std)
-        self.hidden_bias = weight(hidden, std=0.5)
-        self.output_weight = weight(schema.outputs, hidden, std=0.01 / math.sqrt(hidden))
-        self.output_bias = weight(schema.outputs)
-        self.direct_weight = weight(schema.outputs, schema.inputs) if direct else None
-        self.context_hidden_weight = weight(contexts, hidden, std=std) if contexts else None
-        self.context_output_weight = weight(contexts, schema.outputs) if contexts else None
-        self.output_bias.data = torch.cat([v.start(torch.zeros(0)) for v in schema])
+        direct = has_direct_by_default(schema) if direct is None else checks.flag("direct", direct)
+        std = 1 / math.sqrt(len(schema) + self.context_features)
+        self._add_weights(hidden, self.context_features, direct, input_std=std, feature_std=std)
         self._seal()
 
     def forward(self, context: Tensor | None = None) -> NADE:
@@ -185,18 +171,7 @@ class NADEModule(AutoregressiveModule):
         context = self._context(context)
         hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
         output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
-        return NADEChain(
-            schema=self._schema,
-            activation=self.activation,
-            input_weight=self.input_weight,
-            hidden_bias=hidden_bias,
-            output_weight=self.output_weight,
-            output_bias=output_bias,
-            direct_weight=self.direct_weight,
-            loc=self.loc,
-            scale=self.scale,
-            tails=self.tails,
-        )
+        return self._nade(self.activation, hidden_bias, output_bias)
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         schema = self._schema
@@ -204,16 +179,8 @@ class NADEModule(AutoregressiveModule):
         by_column = z.T.contiguous()
         inputs = schema.encode(start.inliers(x, self._units)) if schema.any_scaled else x[:, :0]
         for column, variable in enumerate(schema):
-            own = schema.output_slice(column)
             cells = start.Column(variable, by_column[column], self._units.column(column))
-            if self.direct_weight is None or variable.discrete:
-                self.output_bias[own] = start.marginal(cells)
-                continue
-            earlier = start.earlier_inputs(schema, column)
-            bias, slopes = start.regression(cells, inputs[:, earlier])
-            self.output_bias[own] = bias
-            self.direct_weight[own, earlier] = slopes
-            self.output_weight[own] *= variable.step_sizes(bias)[:, None]  # or its noise blurs
+            self._start_column(column, cells, inputs, x[:, :0])
 
     def _objective(self) -> Objective:
         # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.
@@ -234,7 +201,7 @@ class NADEModule(AutoregressiveModule):
 class NADEObjective(Objective):
     """Maximum likelihood, with short steps for the locations of narrow conditionals."""
 
-    module: NADEModule
+    module: NADEWeights
 
     @torch.no_grad()
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:

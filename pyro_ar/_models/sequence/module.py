@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,10 +14,9 @@ from .. import start
 from ..base import validating
 from ..inputs import require_context, require_finite
 from ..module import fit_units
-from ..nade import MAX_DEFAULT_DIRECT
-from ..nade_chain import NADEChain
+from ..nade_weights import NADEWeights, has_direct_by_default
 from ..objective import Objective
-from ..parameters import keeping_frozen, weight
+from ..parameters import keeping_frozen
 from ..series import Series, SeriesModule, Windows, checked_series, checked_steps, present_steps
 from .differencing import Differencing, Past
 from .distribution import RecurrentNADE
@@ -30,7 +28,7 @@ START_STEPS = 2**15  # the most, and the most inputs in all, that the starting w
 START_CELLS = 2**24
 
 
-class SequenceModule(SeriesModule):
+class SequenceModule(SeriesModule, NADEWeights):
     """A recurrent NADE, for sequences of rows; ``module(steps)`` returns the distribution.
 
     A GRU reads the earlier steps. Its state, the previous row and any context shift the biases of a
@@ -57,6 +55,9 @@ class SequenceModule(SeriesModule):
         torch.Size([100, 5, 3, 2])
     """
 
+    context_hidden_weight: nn.Parameter  # (H + F, H), for the GRU's state and its F inputs
+    context_output_weight: nn.Parameter  # (H + F, O)
+
     def __init__(
         self,
         variables: int | Sequence[Variable],
@@ -73,16 +74,13 @@ class SequenceModule(SeriesModule):
         inputs = self.differencing.features + self.context_features
         checks.fits("a weight", hidden + inputs, max(3 * hidden, schema.outputs))
         self.recurrent = nn.GRU(inputs, hidden)
-        std = 1 / math.sqrt(2 * len(schema) + self.context_features + hidden)
-        self.input_weight = weight(schema.inputs, hidden, std=1 / math.sqrt(len(schema)))
-        self.hidden_bias = weight(hidden, std=0.5)
-        self.output_weight = weight(schema.outputs, hidden, std=0.01 / math.sqrt(hidden))
-        self.output_bias = weight(schema.outputs)
-        direct = schema.inputs * schema.outputs <= MAX_DEFAULT_DIRECT
-        self.direct_weight = weight(schema.outputs, schema.inputs) if direct else None
-        self.context_hidden_weight = weight(hidden + inputs, hidden, std=std)
-        self.context_output_weight = weight(hidden + inputs, schema.outputs)
-        self.output_bias.data = torch.cat([v.start(torch.zeros(0)) for v in schema])
+        self._add_weights(
+            hidden,
+            hidden + inputs,
+            has_direct_by_default(schema),
+            input_std=1 / math.sqrt(len(schema)),
+            feature_std=1 / math.sqrt(2 * len(schema) + self.context_features + hidden),
+        )
         self._seal()
 
     def forward(  # type: ignore[override]
@@ -173,41 +171,16 @@ class SequenceModule(SeriesModule):
         lagged = torch.cat([self.differencing.inputs(past), context], -1)
         from_lagged = self.context_output_weight[len(self.hidden_bias) :]
         flag = self.differencing.features - 1
-        regressors = torch.cat([lagged, schema.encode(start.inliers(x, units))], -1)
+        inputs = schema.encode(start.inliers(x, units))
         for column, variable in enumerate(schema):
+            cells = z[:, column].where(later, math.nan) if variable.scaled else z[:, column]
             own = schema.output_slice(column)
-            if not variable.scaled:
-                self.output_bias[own] = start.marginal(start.Column(variable, z[:, column]))
-                continue
-            cells = start.Column(
-                variable, z[:, column].where(later, math.nan), units.column(column)
-            )
-            earlier = start.earlier_inputs(schema, column)
-            earlier = earlier[:0] if self.direct_weight is None else earlier
-            used = np.concatenate([np.arange(len(from_lagged)), len(from_lagged) + earlier])
-            used = used[-start.MAX_REGRESSORS :]
-            slopes = x.new_zeros(variable.outputs, regressors.shape[1])
-            bias, slopes[:, used] = start.regression(cells, regressors[:, used])
-            self.output_bias[own] = bias
-            from_lagged[:, own] = slopes[:, : len(from_lagged)].T
-            from_lagged[flag, own] = variable.start(z[:0, column]) - bias  # a first step is broad
-            if self.direct_weight is not None:
-                self.direct_weight[own] = slopes[:, len(from_lagged) :]
-            self.output_weight[own] *= variable.step_sizes(bias)[:, None]  # or its noise blurs
+            known = start.Column(variable, cells, units.column(column))
+            from_lagged[:, own] = self._start_column(column, known, inputs, lagged).T
+            if variable.scaled:  # a first step is broad
+                from_lagged[flag, own] = variable.start(cells[:0]) - self.output_bias[own]
 
     def _network(self) -> Network:
-        nade = NADEChain(
-            schema=self._schema,
-            activation="relu",
-            input_weight=self.input_weight,
-            hidden_bias=self.hidden_bias,
-            output_weight=self.output_weight,
-            output_bias=self.output_bias,
-            direct_weight=self.direct_weight,
-            loc=self.loc,
-            scale=self.scale,
-            tails=None,
-        )
         recurrent: Any = self.recurrent
         return Network(
             [
@@ -216,7 +189,7 @@ class SequenceModule(SeriesModule):
                 recurrent.bias_ih_l0,
                 recurrent.bias_hh_l0,
             ],
-            nade,
+            self._nade("relu", self.hidden_bias, self.output_bias),
             self.context_hidden_weight,
             self.context_output_weight,
             self.differencing,
