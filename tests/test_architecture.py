@@ -12,6 +12,7 @@ from pyro_ar._models.orderless.shared.chain import SharedChain
 ROOT = Path(pyro_ar.__file__).parent
 LAYERS = [
     "_torch_internals",
+    "_pyro_internals",
     "_checks",
     "_progress",
     "_chunks",
@@ -57,9 +58,26 @@ def imports():
 
 
 def test_each_package_imports_only_from_those_above_it():
-    found = list(imports())
+    """But for the door for old files, through which a guide passes its own ``state_dict``."""
+    found = [(a, b) for a, b in imports() if b[:2] != ["_storage", "upgrade"]]
     assert len(found) > 100
     assert not [(a, b) for a, b in found if LAYERS.index(b[0]) > LAYERS.index(a[0])]
+
+
+def test_the_folders_of_the_tables_import_one_way():
+    floors = [
+        "__init__",
+        "columns",
+        "times",
+        "reading",
+        "asking",
+        "report",
+        "sites",
+        "training",
+        "density",
+    ]
+    inner = [(a[1], b[1]) for a, b in imports() if a[0] == b[0] == "_tables"]
+    assert not [(a, b) for a, b in inner if floors.index(b) > floors.index(a)]
 
 
 def test_solvers_and_fit_know_no_particular_model():
