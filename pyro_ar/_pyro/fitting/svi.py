@@ -1,20 +1,19 @@
 """Stochastic variational inference with a tempered likelihood, for any guide."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta
 from pyro.infer.util import zero_grads
-from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from ..guides.prior_traces import plate_nesting
-from ..objectives.elbo import LeaveOneOutELBO, Program
+from ..batching import broadcasts
+from ..handlers import Program, plate_nesting
+from ..objectives.elbo import LeaveOneOutELBO
+from ..objectives.enumeration import SumOut
 from ..objectives.signals import TracePair
 from ..objectives.subsamples import FixedSubsamples, PlateSize
 
@@ -24,7 +23,6 @@ FINAL_RATE = 0.1  # as a share of the first
 BETAS = (0.9, 0.99)  # Adam's default would remember one huge gradient for thousands of steps
 FIRST_POWER = 0.01  # of the likelihood, at which a guide still spans separate modes
 TEMPERED_SHARE = 0.6  # of the steps, over which the power rises to 1
-PROBES = 7  # particles in the check of broadcasting
 
 
 class Problem(NamedTuple):
@@ -75,39 +73,16 @@ class TemperedELBO(LeaveOneOutELBO):
 
 @torch.no_grad()
 def vectorized_nesting(problem: Problem) -> int | None:
-    """The nesting of the plates if one of particles can go outside them, and otherwise None.
-
-    A model may broadcast wrongly without an error, so a particle is scored again by itself.
-    """
+    """The nesting of the plates if one of particles can go outside them, and otherwise None."""
     guide_trace = poutine.trace(problem.guide).get_trace(*problem.args)
     model_trace = poutine.trace(poutine.replay(problem.model, guide_trace)).get_trace(*problem.args)
     nesting = plate_nesting(guide_trace, model_trace)
-    together = TemperedELBO(problem, PROBES, nesting)
-    alone = TemperedELBO(problem, 2, None)
-    alone.max_plate_nesting = nesting
-    try:
-        with warnings.catch_warnings(action="ignore"), pyro.validation_enabled(True):
-            (pair,) = together.trace_pairs()
-            alone.given = together.latest.indices
-            with _LastParticle(pair, -1 - nesting):
-                expected = alone.terms(alone.trace_pairs()[0])[:, 0]
-        agree = torch.allclose(together.terms(pair)[:, -1], expected, rtol=1e-4, atol=1e-3)
-    except Exception:  # a model may fail in any way on shapes that it was not written for
-        return None
-    return nesting if agree else None
 
+    def guide_and_model() -> None:
+        trace = poutine.trace(problem.guide).get_trace(*problem.args)
+        poutine.replay(SumOut(nesting + 1, trace.nodes)(problem.model), trace)(*problem.args)
 
-class _LastParticle(Messenger):
-    """Gives a guide's sites the values that the last particle had in a vectorised run."""
-
-    def __init__(self, pair: TracePair, dim: int) -> None:
-        super().__init__()
-        drawn = [site for site in pair.guide_sites if not isinstance(site["fn"], Delta)]
-        self.values = {s["name"]: s["value"].select(dim - s["fn"].event_dim, -1) for s in drawn}
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and msg["name"] in self.values:
-            msg["value"] = self.values[msg["name"]].reshape(msg["fn"].shape())
+    return nesting if broadcasts(guide_and_model, nesting) else None
 
 
 def power_at(step: int, steps: int) -> float:

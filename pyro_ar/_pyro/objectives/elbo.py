@@ -1,7 +1,7 @@
 """An ELBO with the REINFORCE leave-one-out gradient (Kool et al., 2019)."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,11 +16,10 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 
 from ... import _checks as checks
+from ..handlers import Program
 from .enumeration import SumOut, require_guided
 from .signals import ScoreFunctionSite, TracePair
 from .subsamples import FixedSubsamples
-
-Program = Callable[..., Any]
 
 
 class LeaveOneOutELBO(ELBO):

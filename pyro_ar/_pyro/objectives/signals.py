@@ -14,6 +14,7 @@ from pyro.ops.provenance import detach_provenance, get_provenance
 from pyro.poutine import Trace
 from torch import Tensor
 
+from ..handlers import sample_sites
 from .enumeration import LogFactor, is_enumerated, log_factors
 
 
@@ -70,8 +71,8 @@ class TracePair:
     """
 
     def __init__(self, model_trace: Trace, guide_trace: Trace, power: float) -> None:
-        self.model_sites = _sample_sites(model_trace)
-        self.guide_sites = _sample_sites(guide_trace)
+        self.model_sites = sample_sites(model_trace)
+        self.guide_sites = sample_sites(guide_trace)
         self.power = power
         self.factors = log_factors(model_trace, self.model_sites)
         self.terms = list(self._terms())
@@ -169,10 +170,6 @@ class TracePair:
             "guide, expected a finite number. The guide must draw only what the model allows; "
             "if a number overflowed, start the guide narrower or lower the learning rate"
         )
-
-
-def _sample_sites(trace: Trace) -> list[Any]:
-    return [site for site in trace.nodes.values() if site["type"] == "sample"]
 
 
 def _learns_by_score(site: Any) -> bool:
