@@ -177,7 +177,7 @@ def test_it_learns_two_modes_tied_to_a_discrete_site():
         pyro.sample("x", dist.Normal((2 * sign - 1) * z, 0.5), obs=torch.tensor(1.5))
 
     guide = ar.AutoNADE(model)
-    train(model, guide, 150, lr=0.01)
+    train(model, guide, 250, lr=0.01)
     ratios, values = log_ratios(model, guide, 5000)
     evidence = dist.Normal(0.0, math.hypot(2, 0.5)).log_prob(torch.tensor(1.5))
     standard_error = ratios.std() / math.sqrt(len(ratios))

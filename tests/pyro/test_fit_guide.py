@@ -21,7 +21,7 @@ from pyro_ar._pyro.fitting.diagnostics import doubt_about, pareto_k
 from pyro_ar._pyro.fitting.svi import Problem, vectorized_nesting
 from pyro_ar._pyro.fitting.target import ModelTarget
 from pyro_ar._pyro.guides import prior_traces
-from pyro_ar._pyro.guides.auto_nade import columns_of
+from pyro_ar._pyro.guides.auto_nade import layout_of
 from pyro_ar._pyro.objectives.subsamples import PlateSize, covering, covering_size
 from pyro_ar._variables import Noise
 
@@ -41,7 +41,7 @@ def fit_guide(*args, **options):
 def target_of(model, hide=()):
     guide = ar.AutoNADE(poutine.block(model, hide=hide) if hide else model, hidden=2)
     guide()
-    return ModelTarget(Problem(model, guide, ()), columns_of(guide), guide.row.draw(2))
+    return ModelTarget(Problem(model, guide, ()), layout_of(guide), guide.row.draw(2))
 
 
 def regression(line, prior=None, batch=None):
@@ -66,8 +66,13 @@ def singular_below_zero(b, x):
     return b[0] + b[1] * x + 0 * torch.linalg.cholesky(b[:1, None]).sum()
 
 
+def written_in_place(b, x):
+    line = torch.zeros(torch.broadcast_shapes(b.shape[:-1], x.shape))
+    return line.add_(b[..., 0]).add_(b[..., 1] * x)
+
+
 LINES = {
-    "_in_a_plate": lambda b, x: b[..., 0] + b[..., 1] * x,
+    "_in_a_plate": written_in_place,
     "_by_vmap": lambda b, x: b[0] + b[1] * x,
     "_one_by_one": lambda b, x: torch.tensor(np.polyval(b.tolist()[::-1], x.numpy())).float(),
 }
@@ -158,7 +163,7 @@ def test_unequal_modes_a_label_and_a_count():
 def tempered(target, count=500):
     population = temper(
         target,
-        target.draw_prior(count)[:, None],
+        target.prior.draw(count)[:, None],
         Noise(0),
         max_stages=100,
         max_rounds=4,

@@ -13,8 +13,8 @@ from tqdm.auto import tqdm
 from ... import _checks as checks
 from ..._progress import shows_progress
 from ..._tensors import log_mean
-from ..guides.auto_nade import AutoNADE, columns_of
-from ..objectives.elbo import Program
+from ..guides.auto_nade import AutoNADE, layout_of
+from ..handlers import Program
 from .diagnostics import doubt_about, draw_log_weights, pareto_k
 from .particle_fit import fit_to_particles
 from .svi import LEARNING_RATE, STEPS, Problem, TemperedELBO, minimize, power_at, vectorized_nesting
@@ -81,7 +81,7 @@ def fit_guide(
         guide(*args)  # an automatic guide sets itself up
     if isinstance(guide, AutoNADE) and all(map(_is_movable, guide.row.variables)):
         with pyro.validation_enabled(False):  # the data may rule the guide's first draws out
-            target = ModelTarget(problem, columns_of(guide), guide.row.draw(2))
+            target = ModelTarget(problem, layout_of(guide), guide.row.draw(2))
         return _judged(*fit_to_particles(guide.row, target, steps, progress))
     return _judged(*_tempered_svi(problem, steps or STEPS, progress))
 

@@ -99,7 +99,7 @@ def _posterior_rows(target: ModelTarget, bar: tqdm) -> tuple[Tensor, Tensor]:
 
     noise = Noise.private()
     count, rounds = _effort(target)
-    start = target.draw_prior(count)[:, None]
+    start = target.prior.draw(count)[:, None]
     population = temper(
         target, start, noise, max_stages=MAX_STAGES, max_rounds=rounds, report=report
     )

@@ -17,9 +17,10 @@ from ... import _checks as checks
 from ..._models.base import joint_of
 from ..._models.nade import NADE
 from ..._variables import Noise
-from .prior_traces import InitFunction, trace_prior
+from .prior import InitFunction
+from .prior_traces import trace_prior
 from .row import RowModule
-from .sites import Site
+from .sites import Layout
 
 SUMMARY_DRAWS = 10_000  # behind a median or a quantile
 
@@ -69,7 +70,7 @@ class AutoNADE(AutoGuide):
         self.hidden = checks.whole("hidden", hidden, 1)
         self.components = checks.whole("components", components, 1)
         self.init_loc_fn = init_loc_fn
-        self._columns: list[tuple[Site, slice]] = []  # each site, and where it lies in the row
+        self._layout = Layout([])
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site, given the model's arguments. Returns the values by name."""
@@ -83,7 +84,7 @@ class AutoNADE(AutoGuide):
         unscored = poutine.get_mask() is False
         log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(white)
         values = {}
-        for site, columns in self._columns:
+        for site, columns in self._layout:
             cells = site.spread(row[..., columns])
             log_density = site.spread(log_probs[..., columns]).sum(-1) - site.log_jacobian(cells)
             share = _Share(site.value(cells), log_density, event_dim=len(site.event_shape))
@@ -100,7 +101,7 @@ class AutoNADE(AutoGuide):
         unlikely point.
         """
         row = self._draws(*args, **kwargs).median(0).values
-        return {s.name: s.value(s.spread(row[columns])) for s, columns in self._columns}
+        return self._layout.values(row)
 
     def quantiles(
         self, quantiles: Sequence[float] | Tensor, *args: Any, **kwargs: Any
@@ -111,20 +112,14 @@ class AutoNADE(AutoGuide):
             raise ValueError(f"quantiles must be a list of numbers from 0 to 1, found {quantiles}")
         ranks = (levels * (SUMMARY_DRAWS - 1)).long()
         rows = self._draws(*args, **kwargs)
-        results = {}
-        for site, columns in self._columns:
-            cells = rows[:, columns].to(site.device)
-            values = site.value(cells.reshape(len(rows), *site.batch_shape, -1))
-            results[site.name] = values.sort(0).values[ranks]
-        return results
+        return {name: own.sort(0).values[ranks] for name, own in self._layout.draws(rows).items()}
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model = functools.partial(self.model, *args, **kwargs)
         found = trace_prior(model, self.init_loc_fn, self.components)
-        self._columns = found.columns()
-        self._prototype_frames = {f.name: f for site in found.sites for f in site.plates}
-        variables = [variable for site in found.sites for variable in site.variables]
-        self.row = RowModule(variables, found.rows, self.hidden)
+        self._layout = found.layout
+        self._prototype_frames = {f.name: f for site, _ in found.layout for f in site.plates}
+        self.row = RowModule(found.layout.variables, found.rows, self.hidden)
         self.prototype_trace = found.trace
 
     def _nade(self, *args: Any, **kwargs: Any) -> NADE:
@@ -139,9 +134,9 @@ class AutoNADE(AutoGuide):
         return self.row.unwhiten(joint.sample(torch.Size([SUMMARY_DRAWS]), Noise(0)))
 
 
-def columns_of(guide: AutoNADE) -> list[tuple[Site, slice]]:
-    """Each site of a guide that has run, and where it lies in the row."""
-    return guide._columns
+def layout_of(guide: AutoNADE) -> Layout:
+    """The sites of a guide that has run, and where they lie in its row."""
+    return guide._layout
 
 
 class _ScoredOnce(NADE):

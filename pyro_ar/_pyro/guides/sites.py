@@ -1,7 +1,9 @@
 """How a model's latent site becomes some columns of a row, and back."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,18 +49,9 @@ class Site:
         """The log-determinant (..., *batch_shape) of the map from cells to values."""
         return 0.0
 
-    def repeats_in(self, message: Any, runs: int) -> bool:
-        """Whether a site in an outer plate of ``runs`` is this one in each of them."""
-        first, *own = message["fn"].batch_shape
-        shape = (*[1] * (len(own) - len(self.batch_shape)), *self.batch_shape)
-        support = base_support(message)
-        pairs = zip(SIDES, self.bounds, strict=True)
-        bounds = [(_bound(support, side), bound) for side, bound in pairs]
-        return (first, tuple(own), message["fn"].event_shape) == (
-            runs,
-            shape,
-            self.event_shape,
-        ) and all(bool((found == found.new_tensor(bound)).all()) for found, bound in bounds)
+    def draws(self, flat: Tensor) -> Tensor:
+        """This site's columns (N, n) of rows as values (N, *batch_shape, *event_shape)."""
+        return self.value(self.spread(flat.reshape(len(flat), *[1] * len(self.batch_shape), -1)))
 
     def spread(self, flat: Tensor) -> Tensor:
         """This site's columns (..., n) of rows drawn in outer plates, as cells on its device.
@@ -126,6 +119,39 @@ class ContinuousSite(Site):
 
     def _free(self, cells: Tensor) -> Tensor:
         return cells.reshape(cells.shape[:-1] + self.free_shape).to(self.dtype)
+
+
+class Layout:
+    """A model's latent sites, side by side in a row of D columns."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self.sites = {site.name: site for site in sites}
+        self.variables = [variable for site in sites for variable in site.variables]
+        ends = itertools.accumulate(len(site.variables) for site in sites)
+        self.columns = {
+            site.name: slice(end - len(site.variables), end)
+            for site, end in zip(sites, ends, strict=True)
+        }
+        # A site whose parameters are plain numbers is on the CPU, wherever the others are.
+        devices = [site.device for site in sites if site.device.type != "cpu"]
+        self.device = devices[0] if devices else torch.device("cpu")
+
+    def __iter__(self) -> Iterator[tuple[Site, slice]]:
+        """Each site, and where it lies in the row."""
+        return zip(self.sites.values(), self.columns.values(), strict=True)
+
+    def values(self, rows: Tensor) -> dict[str, Tensor]:
+        """The values that a model takes for one row (D,), or for rows laid along outer plates."""
+        return {site.name: site.value(site.spread(rows[..., own])) for site, own in self}
+
+    def draws(self, rows: Tensor) -> dict[str, Tensor]:
+        """Each site's values (N, *shape) in rows (N, D)."""
+        return {site.name: site.draws(rows[:, own]) for site, own in self}
+
+    def rows(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The rows (N, D) of N values of each site, with any outer dimensions."""
+        rows = torch.cat([site.cells(values[site.name]).to(self.device) for site, _ in self], -1)
+        return rows if rows.is_floating_point() else rows.to(torch.get_default_dtype())
 
 
 def read_site(message: Any, components: int) -> Site:
