@@ -15,7 +15,7 @@ from ..._models.nade import NADEModule
 from ..._training.fit import fit
 from ..._variables import Noise
 from ..guides.row import RowModule
-from ..objectives.elbo import leave_one_out
+from ..objectives.elbo import leave_one_out_surrogate
 from ..objectives.subsamples import covering, covering_size
 from .diagnostics import DRAWS
 from .hamiltonian import LEAPFROG_STEPS
@@ -175,7 +175,8 @@ def _polish(
         log_weights = target.log_joint(row.unwhiten(draws)) - log_q.detach()
         if log_weights.isfinite().any():
             signal = _winsorized(log_weights, GRADIENT_FLOOR)
-            (-signal - leave_one_out(signal.detach()) * log_q).mean().backward()
+            surrogate = signal.sum() + leave_one_out_surrogate(signal, log_q)
+            (-surrogate / len(signal)).backward()
         return -float(log_weights.detach().mean())
 
     with tqdm(range(steps), desc="fit_guide: ELBO", unit="step", disable=not progress) as bar:

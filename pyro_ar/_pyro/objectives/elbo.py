@@ -18,7 +18,7 @@ from torch import Tensor
 from ... import _checks as checks
 from ..handlers import Program
 from .enumeration import SumOut, require_guided
-from .signals import ScoreFunctionSite, TracePair
+from .signals import TracePair
 from .subsamples import FixedSubsamples
 
 
@@ -140,15 +140,13 @@ class LeaveOneOutELBO(ELBO):
             self._tracks_provenance = True
             runs = self._runs(model, guide, args, kwargs)
         surrogate = sum(run.pathwise() for run in runs)
-        advantages = self._within_run(*runs) if self.vectorize_particles else _across_runs(runs)
-        for score, advantage in advantages:
-            surrogate = surrogate + (advantage.to(score.log_prob) * score.log_prob).sum()
+        if self.vectorize_particles:
+            for score in runs[0].scores():
+                dim = -int(self.max_plate_nesting)
+                surrogate = surrogate + leave_one_out_surrogate(score.signal, score.log_prob, dim)
+        else:
+            surrogate = sum(_across_runs(runs), surrogate)
         return self._loss(runs), torch.as_tensor(-surrogate / self.num_particles)
-
-    def _within_run(self, run: TracePair) -> Iterator[tuple[ScoreFunctionSite, Tensor]]:
-        """Each site's signal less its baseline, where the particles lie along the outer plate."""
-        for score in run.scores():
-            yield score, leave_one_out(score.signal, -int(self.max_plate_nesting))
 
 
 def _summing_out(model: Program, plate_nesting: int, guide: TraceMessenger) -> Program:
@@ -156,26 +154,32 @@ def _summing_out(model: Program, plate_nesting: int, guide: TraceMessenger) -> P
     return lambda *args, **kwargs: SumOut(plate_nesting, guide.trace.nodes)(model)(*args, **kwargs)
 
 
-def _across_runs(runs: list[TracePair]) -> Iterator[tuple[ScoreFunctionSite, Tensor]]:
-    """Each site's signal less its baseline, where each particle is a run with sites of its own."""
-    whole = leave_one_out(torch.tensor([r.elbo for r in runs], dtype=torch.float64, device="cpu"))
+def _across_runs(runs: list[TracePair]) -> Iterator[Tensor]:
+    """Each site's surrogate, where each particle is a run with sites of its own."""
+    elbos = torch.tensor([run.elbo for run in runs], dtype=torch.float64, device="cpu")
     peers = defaultdict(list)
     for particle, run in enumerate(runs):
         for score in run.scores():
             peers[score.site, score.signal.shape].append((particle, score))
     for group in peers.values():
         particles, scores = zip(*group, strict=True)
-        if len(group) == 1:  # no other particle took this branch, so compare whole runs
-            yield scores[0], whole[particles[0]]
-        else:
-            signals = torch.stack([score.signal for score in scores])
-            yield from zip(scores, leave_one_out(signals), strict=True)
+        log_probs = torch.stack([score.log_prob for score in scores])
+        if len(group) > 1:
+            yield leave_one_out_surrogate(torch.stack([s.signal for s in scores]), log_probs)
+        else:  # no other particle took this branch, so compare whole runs
+            by_run = log_probs.new_zeros(len(runs))
+            by_run[particles[0]] = log_probs.sum()
+            yield leave_one_out_surrogate(elbos, by_run)
 
 
-def leave_one_out(signal: Tensor, dim: int = 0) -> Tensor:
-    """Each entry less the mean of the others along ``dim``."""
-    others = signal.sum(dim, keepdim=True) - signal
-    return signal - others / (signal.shape[dim] - 1)
+def leave_one_out_surrogate(signal: Tensor, log_prob: Tensor, dim: int = 0) -> Tensor:
+    """A number whose gradient is ``sum_k (f_k - mean_{j != k} f_j) grad log q(z_k)``.
+
+    The ``signal`` f and the ``log_prob`` of the draws have one shape, with k along ``dim``.
+    """
+    signal = signal.detach()
+    baseline = (signal.sum(dim, keepdim=True) - signal) / (signal.shape[dim] - 1)
+    return ((signal - baseline).to(log_prob) * log_prob).sum()
 
 
 class _NotSummedOut(ValueError):
