@@ -16,6 +16,7 @@ from torch import Tensor
 from ... import _checks as checks
 from ..._models.base import joint_of
 from ..._models.nade import NADE
+from ..._pyro_internals import module_name
 from ..._variables import Noise
 from .prior import InitFunction
 from .prior_traces import trace_prior
@@ -79,7 +80,7 @@ class AutoNADE(AutoGuide):
         # The row carries the score function, and the model's own sites carry its density, since
         # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
         with poutine.mask(mask=False):
-            white = pyro.sample(f"_{self._pyro_name}_row", nade, infer={"is_auxiliary": True})
+            white = pyro.sample(f"_{module_name(self)}_row", nade, infer={"is_auxiliary": True})
         row = self.row.unwhiten(white)
         unscored = poutine.get_mask() is False
         log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(white)

@@ -16,6 +16,13 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from ..._pyro_internals import (
+    as_packed,
+    enumeration_dim,
+    enumeration_symbol,
+    packed_dims,
+    symbols_by_dim,
+)
 from ..._tensors import log_sum
 
 
@@ -49,7 +56,7 @@ class LogFactor(NamedTuple):
 
 
 def is_enumerated(site: Any) -> bool:
-    return site["infer"].get("_enumerate_dim") is not None
+    return enumeration_dim(site) is not None
 
 
 def require_guided(model_trace: Trace, guided: Container[str]) -> None:
@@ -68,7 +75,7 @@ def log_factors(trace: Trace, sites: Sequence[Any]) -> list[LogFactor]:
     if not any(map(is_enumerated, sites)):
         return [LogFactor([site], detach_provenance(site["log_prob"])) for site in sites]
     trace.symbolize_dims()
-    summed = {site["infer"]["_enumerate_symbol"] for site in sites if is_enumerated(site)}
+    summed = {enumeration_symbol(site) for site in sites if is_enumerated(site)}
     factors = []
     groups: list[tuple[set[str], list[Any]]] = []  # enumerated dimensions, and the sites over them
     for site in sites:
@@ -85,7 +92,7 @@ def log_factors(trace: Trace, sites: Sequence[Any]) -> list[LogFactor]:
 def _dims(site: Any) -> set[str]:
     """The symbols of the dimensions along which a site's ``log_prob`` runs."""
     shape = site["log_prob"].shape
-    symbols = site["infer"]["_dim_to_symbol"].items()
+    symbols = symbols_by_dim(site).items()
     return {symbol for dim, symbol in symbols if -dim <= len(shape) and shape[dim] > 1}
 
 
@@ -103,7 +110,7 @@ def _contract(trace: Trace, summed: set[str], sites: list[Any]) -> LogFactor:
         log_prob = detach_provenance(site["unscaled_log_prob"])
         if not is_enumerated(site):  # whose probabilities must sum to 1 in a masked row too
             log_prob = scale_and_mask(log_prob, mask=site["mask"])
-        term = packed.pack(log_prob, site["infer"]["_dim_to_symbol"])
+        term = packed.pack(log_prob, symbols_by_dim(site))
         frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
         plates = {trace.plate_to_symbol[frame.name]: frame.size for frame in frames}
         tree.setdefault(frozenset(plates), []).append(term)
@@ -117,28 +124,26 @@ class _LogSumExp(LogRing):
 
     def sumproduct(self, terms: Iterable[Any], dims: Iterable[str]) -> Tensor:
         terms = list(terms)
-        sizes = {d: n for term in terms for d, n in zip(term._pyro_dims, term.shape, strict=True)}
+        sizes = {d: n for term in terms for d, n in zip(packed_dims(term), term.shape, strict=True)}
 
         def cost(dim: str) -> int:
-            joined = {d for term in terms if dim in term._pyro_dims for d in term._pyro_dims}
+            joined = {d for term in terms if dim in packed_dims(term) for d in packed_dims(term)}
             return math.prod(sizes[d] for d in joined)
 
         left = sorted(set(dims) & set(sizes))
         while left:
             dim = min(left, key=cost)
             left.remove(dim)
-            joint = _add([term for term in terms if dim in term._pyro_dims])
-            marginal: Any = log_sum(joint, [joint._pyro_dims.index(dim)])
-            marginal._pyro_dims = joint._pyro_dims.replace(dim, "")
-            terms = [term for term in terms if dim not in term._pyro_dims] + [marginal]
+            joint = _add([term for term in terms if dim in packed_dims(term)])
+            marginal = log_sum(joint, [packed_dims(joint).index(dim)])
+            marginal = as_packed(marginal, packed_dims(joint).replace(dim, ""))
+            terms = [term for term in terms if dim not in packed_dims(term)] + [marginal]
         return _add(terms)
 
 
 def _add(terms: list[Any]) -> Any:
     """The sum of packed tensors, whose dimensions have names. The order of the largest is kept."""
     terms = sorted(terms, key=lambda term: -term.dim())
-    dims = "".join(dict.fromkeys("".join(term._pyro_dims for term in terms)))
+    dims = "".join(dict.fromkeys("".join(packed_dims(term) for term in terms)))
     first, *others = packed.broadcast_all(*terms, dims=dims)
-    total = sum(others, first)
-    total._pyro_dims = dims
-    return total
+    return as_packed(sum(others, first), dims)

@@ -1,0 +1,59 @@
+"""The private names of Pyro that the library uses, bar the hooks that its subclasses override."""
+
+from typing import Any
+
+import pyro
+from pyro.poutine import runtime
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+
+def handlers() -> list[Messenger]:
+    """The effect handlers that are running, from the outermost in."""
+    return runtime._PYRO_STACK
+
+
+def enumeration_dims() -> list[int]:
+    """The batch dimensions that enumerated sites hold at present."""
+    return list(runtime._ENUM_ALLOCATOR.dim_to_id)
+
+
+def enumeration_dim(site: Any) -> int | None:
+    """The batch dimension along which a site's values are enumerated, if they are."""
+    return site["infer"].get("_enumerate_dim")
+
+
+def enumeration_symbol(site: Any) -> str:
+    """The letter of that dimension, after ``Trace.symbolize_dims``."""
+    return site["infer"]["_enumerate_symbol"]
+
+
+def symbols_by_dim(site: Any) -> dict[int, str]:
+    """The letter of each of a site's batch dimensions, after ``Trace.symbolize_dims``."""
+    return site["infer"]["_dim_to_symbol"]
+
+
+def is_deterministic(site: Any) -> bool:
+    """Whether ``pyro.deterministic`` made a site."""
+    return site["infer"].get("_deterministic", False)
+
+
+def packed_dims(tensor: Any) -> str:
+    """The letters of a packed tensor's dimensions."""
+    return tensor._pyro_dims
+
+
+def as_packed(tensor: Any, dims: str) -> Tensor:
+    """The tensor, with a letter for each of its dimensions."""
+    tensor._pyro_dims = dims
+    return tensor
+
+
+def module_name(module: Any) -> str:
+    """The prefix of a ``PyroModule``'s sites and parameters."""
+    return module._pyro_name
+
+
+def stored_tensors() -> dict[str, Tensor]:
+    """The parameter store's own dict of unconstrained tensors. Clearing it makes a new one."""
+    return pyro.get_param_store()._params
