@@ -29,7 +29,7 @@ Tensors = dict[str, Tensor]
 def by_vmap(function: Callable[[Any], Any], particles: Any) -> Any:
     """A function of one particle, for all (P, ...). It raises if the function branches."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", ".*performance")  # of what only vmap does
         return torch.vmap(function, randomness="same")(particles)
 
 
