@@ -78,12 +78,12 @@ class Gaussian(Family):
         return (-log_tail.exp()).log1p().where(z > 0, log_tail)
 
     def quantile(self, log_p: Tensor) -> Tensor:
-        near = torch.special.ndtri(log_p.exp())
+        near = math.sqrt(2) * (2 * log_p.exp() - 1).erfinv()  # ndtri has no kernel on Apple's MPS
         far = -(-2 * log_p).sqrt()
-        for _ in range(3):  # Newton's method, where the probability itself would underflow
+        for _ in range(4):  # Newton's method, in the tail, where 2 p - 1 would lose p's digits
             slope = math.sqrt(2 / math.pi) / torch.special.erfcx(-far / math.sqrt(2))
             far = far - (self.log_cdf(far) - log_p) / slope
-        return near.where(log_p > -80, far)
+        return near.where(log_p > -4, far)
 
     def deviate(self, uniform: Tensor) -> Tensor:
         return math.sqrt(2) * (2 * _inside(uniform) - 1).erfinv()
