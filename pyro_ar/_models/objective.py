@@ -43,7 +43,7 @@ class Objective:
     """Maximum likelihood, and the defaults that suit it. A model may bring a loss of its own."""
 
     members = 1  # networks that learn side by side, each with its own held-out rows
-    skips_holes = False  # whether it may take holes to be missing completely at random
+    skips_holes = False  # whether its losses leave holes out, rather than integrate them out
 
     def __init__(self, module: nn.Module, *, lr: float = 0.01, l1: float = 1.0) -> None:
         self.module = module
@@ -72,6 +72,10 @@ class Objective:
         """The loss by which epochs are compared. ``noise`` is the same in each of them."""
         return self.losses(batch, marginal, noise)
 
+    def completion(self, batch: Batch, noise: Noise) -> Tensor:
+        """The rows (n, D), with a draw in each hole that the losses would skip."""
+        return batch.cells.known
+
     def log_prior(self, rows: float) -> Tensor | float:
         """A term that is added to the total log-likelihood of so many rows, over all members."""
         return 0.0
@@ -95,7 +99,3 @@ class ColumnwiseObjective(Objective, ABC):
     @abstractmethod
     def columns_of_parameters(self) -> dict[nn.Parameter, Tensor]:
         """The column that each entry of each parameter serves."""
-
-    @abstractmethod
-    def completion(self, batch: Batch, noise: Noise) -> Tensor:
-        """The rows (n, D), with a draw in each hole."""

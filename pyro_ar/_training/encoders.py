@@ -31,6 +31,7 @@ class EncoderObjective(Objective):
         self.inner = internals(inner[0]).objective() if len(inner) == 1 else Objective(module)
         self.inner.outer = module
         self.members = self.inner.members
+        self.skips_holes = self.inner.skips_holes
         # Parts that the user has put in eval mode, such as a frozen backbone, stay in it.
         self.resting = [part for part in module.modules() if not part.training]
         if not module.training:
@@ -46,6 +47,9 @@ class EncoderObjective(Objective):
     def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         losses = self.inner.held_out_losses(batch, marginal, noise)
         return losses.sum(-1) if losses.dim() == 3 else losses  # the columns share the encoder
+
+    def completion(self, batch: Batch, noise: Noise) -> Tensor:
+        return self.inner.completion(batch, noise)
 
     def log_prior(self, rows: float) -> Tensor | float:
         return self.inner.log_prior(rows)

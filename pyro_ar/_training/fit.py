@@ -8,11 +8,12 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from .._models.module import DensityModule, Sample, fit_units, internals, models_in
-from .._models.objective import Batch, ColumnwiseObjective
+from .._models.objective import Batch, ColumnwiseObjective, Objective
 from .._models.series import SeriesModule
 from .._progress import shows_progress
 from .._variables import Noise
@@ -157,10 +158,11 @@ def train(
     for part, plan in zip(parts, plans, strict=True):
         if results and options.get("l1") is not None:  # the first member chooses for all
             plan = [plan[0]._replace(l1=results[0].l1)]
-        part.skips_holes = skip_holes
         _start(part.module, reader, sample, group)
         if _is_trainable(part.module):
-            results.append(_fit_part(Task(part, rows, valid, group, noise), plan, reader, sample))
+            task = _made_robust(Task(part, rows, valid, group, noise), reader, sample)
+            needs_completions = part.skips_holes and rows.has_holes and not skip_holes
+            results.append((_in_two_stages if needs_completions else _best_run)(task, plan))
     if parts[0].module is module:
         return results[0]
     train_nll = Validator(objective).evaluate(rows, group).losses.tolist()
@@ -227,18 +229,15 @@ def _start(module: nn.Module, reader: Reader, sample: Sample, group: ProcessGrou
         reader.initialize(model, module, sample)
 
 
-def _fit_part(task: Task, plan: list[Settings], reader: Reader, sample: Sample) -> FitResult:
-    rows = task.train
-    if isinstance(task.objective, ColumnwiseObjective):  # which compresses each residual itself
-        has_holes = not (rows.complete or rows.has_regions or task.objective.skips_holes)
-        return _in_two_stages(task, plan) if has_holes else _best_run(task, plan)
-    schema = rows.form.schema
-    if schema.any_scaled:  # only a scaled cell can be an outlier
-        batch = reader.typical_batch(sample)
-        losses = Validator(task.objective).losses(batch, Noise(0))
-        log_scales = fit_units(sample.x, schema.variables).scale.log()
-        task = task._replace(robust_loss=RobustLoss.above(losses, batch.cells, log_scales))
-    return _best_run(task, plan)
+def _made_robust(task: Task, reader: Reader, sample: Sample) -> Task:
+    """Only a scaled cell can be an outlier, and a column's own network compresses its residual."""
+    schema = task.train.form.schema
+    if isinstance(task.objective, ColumnwiseObjective) or not schema.any_scaled:
+        return task
+    batch = reader.typical_batch(sample)
+    losses = Validator(task.objective).losses(batch, Noise(0))
+    log_scales = fit_units(sample.x, schema.variables).scale.log()
+    return task._replace(robust_loss=RobustLoss.above(losses, batch.cells, log_scales))
 
 
 def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
@@ -249,11 +248,8 @@ def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
     epochs. A flexible model that completed its own rows at every step would drift wherever most
     cells are missing.
     """
-    skipping = copy.copy(task.objective)
-    skipping.skips_holes = True
-    first = _best_run(task._replace(objective=skipping), plan)
-
-    completing = functools.partial(_completed, copy.deepcopy(skipping))
+    first = _best_run(task, plan)
+    completing = functools.partial(_completed, copy.deepcopy(task.objective))
     train = task.train.changed(functools.partial(completing, Noise(task.noise.next_seed())))
     valid = task.valid and task.valid.changed(lambda batch: completing(Noise(0), batch))
     settings = plan[0]._replace(l1=first.l1, epochs=math.ceil(plan[0].epochs / 2))
@@ -266,7 +262,8 @@ def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
     )
 
 
-def _completed(objective: Any, noise: Noise, batch: Batch) -> Batch:
+@torch.no_grad()
+def _completed(objective: Objective, noise: Noise, batch: Batch) -> Batch:
     x = objective.completion(batch, noise)
     return batch._replace(cells=dataclasses.replace(batch.cells, known=x))
 

@@ -109,7 +109,8 @@ class TrainingSums(nn.Module):
         self.memory: Tensor | None = None
         rows = task.train
         shape = rows.source.length, len(rows.form.schema)
-        if not rows.complete and rows.index is not None and math.prod(shape) <= REMEMBERED:
+        has_unknown = rows.has_holes or rows.has_regions
+        if has_unknown and rows.index is not None and math.prod(shape) <= REMEMBERED:
             self.memory = rows.form.like.new_full(shape, math.nan)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:

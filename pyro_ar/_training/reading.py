@@ -102,14 +102,14 @@ def _checked(rows: Rows, raw: Raw, index: Tensor | None) -> Tensor:
     known = raw.data.known if isinstance(raw.data, Evidence) else raw.data
     x = checked_rows(rows.name, known, form.schema, form.like)
     if not isinstance(raw.data, Evidence):
-        rows.complete &= not checks.has_nan(x)
+        rows.has_holes |= checks.has_nan(x)
         return x
     for bounds in (raw.data.low, raw.data.high):
         if bounds is not None:
             cast(form.schema, rows.name, bounds.where(bounds.isfinite(), math.nan), x.dtype)
     batch = rows.batch(raw, index)
     _refuse_contradictions(rows, batch)
-    rows.complete &= batch.cells.complete
+    rows.has_holes |= bool((batch.cells.known.isnan() & ~batch.cells.restricted()).any())
     rows.has_regions |= bool(batch.cells.regions)
     return _filled(form.schema, batch.cells)
 

@@ -40,7 +40,7 @@ class Rows:
             self.weights = checks.weights(weights, source.length, labels)
             self.index = self.index[self.row_weights(self.index) > 0]
         self.count = 0 if self.index is None else len(self.index)  # validation counts a stream
-        self.complete = True  # until validation finds an unknown cell
+        self.has_holes = False  # unknown cells without a range or a set
         self.has_regions = False
         self.change: Callable[[Batch], Batch] = lambda batch: batch
 

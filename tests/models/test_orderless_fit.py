@@ -16,7 +16,7 @@ from pyro_ar._models.objective import Batch
 from pyro_ar._models.orderless import masks, network
 from pyro_ar._models.orderless.distribution import chain_of
 from pyro_ar._models.orderless.gaussians import full as gaussian
-from pyro_ar._models.orderless.stochastic_em import fill
+from pyro_ar._models.orderless.holes import fill_holes, fill_regions
 from pyro_ar._variables import Noise
 
 from .. import reference
@@ -71,12 +71,8 @@ def test_holes_are_drawn_one_after_another_in_a_random_order():
     rows = reference.all_rows(NOMINAL).double()
     rows = rows[((rows == known) | known.isnan()).all(-1)]
     by_order = [d.reorder(o).given(known).log_prob(rows) for o in ([0, 1, 2, 3], [2, 1, 0, 3])]
-    cells = Cells(known.expand(20_000, 4))
-    filled = fill(chain_of(joint_of(d)), cells, cells.known.isnan(), 8, Noise(0))
-    assert reference.chi_square(filled.x, rows, torch.stack(by_order).exp().mean(0)) > 1e-3
-    assert torch.isin(
-        filled.log_probs.sum(-1).round(decimals=6), torch.cat(by_order).round(decimals=6)
-    ).all()
+    x = fill_holes(chain_of(joint_of(d)), known.expand(20_000, 4), 8, Noise(0))
+    assert reference.chi_square(x, rows, torch.stack(by_order).exp().mean(0)) > 1e-3
 
 
 def test_ranges_and_sets_are_drawn_with_each_other_in_view():
@@ -85,7 +81,7 @@ def test_ranges_and_sets_are_drawn_with_each_other_in_view():
     evidence = ar.Evidence(known.expand(4000, 4), allowed={0: [0, 2], 3: [1]})
     chain = chain_of(joint_of(d))
     cells = cells_of("data", evidence, chain.schema, chain.like)
-    x = fill(chain, cells, cells.known.isnan(), 8, Noise(0)).x
+    x = fill_regions(chain, cells, Noise(0)).x
     rows = torch.tensor([[0, 1, 0, 1], [2, 1, 0, 1]]).double()
     share = d.given(known).log_prob(rows).softmax(0)[0].item()
     assert (x[:, None] == rows).all(-1).any(-1).all()
@@ -118,6 +114,17 @@ def test_a_curved_column_that_is_missing_where_another_is_high():
         drawn = d.reorder(order).sample((5000,))[:, 1]
         assert drawn.mean() == pytest.approx(truth, abs=0.1)
         assert drawn.quantile(0.999) < 1.5 * complete[:, 1].max()  # its draws have fed no wild tail
+
+
+def test_an_encoder_is_fitted_on_completed_rows_too():
+    first = torch.rand(2000) < 0.5
+    x = torch.stack([first, first], -1).float()
+    x[first & (torch.rand(2000) < 0.8), 1] = NAN
+    inner = ar.OrderlessNADEModule(2, hidden=16, depth=1, dropout=0, context_features=1)
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1), inner)
+    ar.fit(module, x, context=torch.zeros(2000, 1), epochs=12, lr=0.02, progress=False)
+    assert x[:, 1].nanmean() < 0.2
+    assert abs(module(torch.zeros(1)).mean[1] - first.float().mean()) < 0.05
 
 
 def test_censored_rows_give_the_uncensored_spread():

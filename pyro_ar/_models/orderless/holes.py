@@ -1,7 +1,4 @@
-"""Filling the holes of training rows with the model's own draws, which is stochastic EM.
-
-Training on the known cells alone would be biased where one cell decides whether another is missing.
-"""
+"""The model's own draws in the unknown cells of training rows, for Monte Carlo EM."""
 
 import math
 from typing import NamedTuple
@@ -19,28 +16,22 @@ COPIES = 16  # of a row with several ranges or sets, among which one is chosen
 
 
 class Filled(NamedTuple):
-    """Rows with some of their holes drawn."""
+    """Rows in which the cells with a range or a set are drawn."""
 
     x: Tensor  # (N, D)
-    log_probs: Tensor  # (N, D), of those draws; a row's ranges and sets share theirs equally
+    log_probs: Tensor  # (N, D), of those draws, which share their row's equally
 
 
 @torch.no_grad()
-def fill(chain: OrderlessChain, cells: Cells, joint: Tensor, passes: int, noise: Noise) -> Filled:
-    """Draw every hole of N rows.
+def fill_holes(chain: OrderlessChain, x: Tensor, passes: int, noise: Noise) -> Tensor:
+    """Draw the holes of each row (N, D) one after another, in a random order.
 
-    The holes among the ``joint`` cells (N, D) are drawn one after another, in a random order. A row
-    with more of them than ``passes`` has several drawn in each pass. One last pass draws each of
-    the other holes given all of those, which is enough for a cell that is only ever predicted.
+    A row with more of them than ``passes`` has several drawn in each pass.
     """
-    x, log_probs = _fill_regions(chain, cells, noise)
+    x = x.clone()
     holes = x.isnan()
-    if not holes.any():
-        return Filled(x, log_probs)
-    in_turn = holes & joint
-    place = noise.uniform(x).where(in_turn, 2).argsort(-1).argsort(-1)
-    last = in_turn.sum(-1, keepdim=True).clamp(max=passes)
-    turn = (place % passes).where(in_turn, last).where(holes, -1)
+    place = noise.uniform(x).where(holes, 2).argsort(-1).argsort(-1)
+    turn = (place % passes).where(holes, -1)
     for current in range(int(turn.max()) + 1):
         rows = (turn == current).any(-1).nonzero()[:, 0]
         part = x[rows]
@@ -49,16 +40,15 @@ def fill(chain: OrderlessChain, cells: Cells, joint: Tensor, passes: int, noise:
             conditional = picked.conditional
             drawn = conditional.draw(noise.uniforms(conditional.like))
             x[rows[picked.rows], picked.columns] = drawn
-            log_probs[rows[picked.rows], picked.columns] = conditional.log_prob(drawn)
-    return Filled(x, log_probs)
+    return x
 
 
-def _fill_regions(chain: OrderlessChain, cells: Cells, noise: Noise) -> Filled:
+@torch.no_grad()
+def fill_regions(chain: OrderlessChain, cells: Cells, noise: Noise) -> Filled:
     """Draw the cells that have a range or a set, given the known ones."""
     count = len(cells)
-    restricted = cells.restricted()
-    if not restricted.any():
-        return Filled(cells.known.clone(), torch.zeros_like(cells.known))
+    if not cells.regions or not (restricted := cells.restricted()).any():
+        return Filled(cells.known, torch.zeros_like(cells.known))
 
     def predict(x: Tensor, column: int, rows: Tensor) -> Conditional:
         return chain.select(torch.Size([count]), rows).predict(x, ~x[0].isnan(), column)

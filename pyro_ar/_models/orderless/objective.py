@@ -2,17 +2,19 @@
 
 import functools
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ..._evidence import Cells
 from ..._variables import Noise
-from ..objective import Objective
+from ..objective import Batch, Objective
 from .chain import OrderlessChain
+from .distribution import chain_of
+from .holes import Filled, fill_holes, fill_regions
 from .network import Dropout
 from .predicted import Predicted
-from .stochastic_em import Filled, fill
 
 MAX_EPOCHS = 3000
 HELD_OUT_MASKS = 1024  # which few held-out rows make up by having several each
@@ -22,10 +24,12 @@ MAX_MASKS = 16  # of one row, beyond which the rows' own noise is the greater
 class OrderlessObjective(Objective):
     """A weighted sum of the losses of cells, for each member.
 
-    A row with holes is scored as completed by the model, plus the log-probability of that
-    completion, which bounds the loss of its known cells. If it ``skips_holes``, they are neither
-    shown nor scored. That is faster, but unbiased only if the holes do not depend on the values.
+    A hole is neither shown nor scored. A cell with a range or a set is scored as drawn by the
+    model, plus the log-probability of that draw, which bounds the loss of what is known.
     """
+
+    skips_holes = True
+    passes: ClassVar[int]  # the most in which a row's holes are drawn one after another
 
     def __init__(
         self, module: nn.Module, *, lr: float, members: int, dropout: float | None, own_order: float
@@ -35,12 +39,10 @@ class OrderlessObjective(Objective):
         self.dropout = dropout
         self.own_order = own_order
 
-    def completed(
-        self, chain: OrderlessChain, cells: Cells, joint: Tensor, passes: int, noise: Noise
-    ) -> Filled:
-        if cells.complete or self.skips_holes:
-            return Filled(cells.known, torch.zeros_like(cells.known))
-        return fill(chain, cells, joint, passes, noise)
+    def completion(self, batch: Batch, noise: Noise) -> Tensor:
+        chain = chain_of(self.joint(batch)).rounded()
+        x = fill_regions(chain, batch.cells, noise).x
+        return fill_holes(chain, x, self.passes, noise).where(~batch.cells.restricted(), math.nan)
 
 
 def dropping(share: float | None, noise: Noise) -> Dropout | None:

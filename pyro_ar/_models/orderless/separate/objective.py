@@ -12,6 +12,7 @@ from ...._variables import Noise
 from ...joint import Joint
 from ...objective import Batch, ColumnwiseObjective, Defaults, Marginal
 from ..distribution import chain_of
+from ..holes import Filled, fill_regions
 from ..masks import mostly_shown_masks
 from ..objective import (
     HELD_OUT_MASKS,
@@ -21,11 +22,9 @@ from ..objective import (
     dropping,
     held_out_copies,
 )
-from ..stochastic_em import Filled, fill
 from .chain import SeparateChain
 from .wiring import Wiring
 
-PASSES = 3  # in which a row's holes are drawn one after another; each runs every network
 GROUP_LASSO = 0.018  # over the root of the rows, for each row; more shrinks real effects too
 
 
@@ -34,6 +33,8 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
 
     A group lasso (Yuan and Lin, 2006) draws each network to read few columns.
     """
+
+    passes = 3  # since each runs every network
 
     def __init__(
         self,
@@ -94,10 +95,6 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
         predicted = predict(filled.x, shown, dropping(self.dropout, noise))
         return cell_losses(chain, predicted, cells, filled, torch.ones_like(filled.x)).sum(-1)
 
-    def completion(self, batch: Batch, noise: Noise) -> Tensor:
-        chain = _separate_chain(self.joint(batch))
-        return fill(chain, batch.cells, batch.cells.known.isnan(), PASSES, noise).x
-
     def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         chain = _separate_chain(self.joint(batch))
         cells = batch.cells
@@ -135,7 +132,7 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
         """The rows, with any holes drawn, and the cells (N, D) to show."""
         every = torch.ones_like(cells.known, dtype=torch.bool)
         shown = every if in_order else mostly_shown_masks(cells.known, noise)
-        filled = self.completed(chain, cells, shown, PASSES, noise)
+        filled = fill_regions(chain, cells, noise)
         return filled, shown & ~filled.x.isnan()
 
 

@@ -5,26 +5,23 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ...._chunks import chunk_size
 from ...._evidence import Cells
 from ...._variables import Noise
 from ...objective import Batch, Defaults, Marginal
 from ..chain import OrderlessChain
 from ..distribution import chain_of
+from ..holes import Filled, fill_regions
 from ..masks import prefix_masks
 from ..network import Dropout
 from ..objective import (
-    HELD_OUT_MASKS,
     MAX_EPOCHS,
     OrderlessObjective,
     cell_losses,
     dropping,
     held_out_copies,
 )
-from ..stochastic_em import Filled
 
-PASSES_IN_TRAINING = 8  # the most in which a row's holes are drawn one after another
-PASSES_HELD_OUT = 32  # more, since that is rarer and decides when to stop
-MASKS_OF_A_COMPLETION = 8  # since drawing one costs many passes
 FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
 DROPOUT = 0.1
 HARMLESS_L1 = 0.15  # a penalty that leaves even near-exact rules sharp
@@ -36,6 +33,8 @@ class SharedObjective(OrderlessObjective):
     Under a random mask, that is an unbiased estimate of the negative log-likelihood averaged over
     all orders.
     """
+
+    passes = 8
 
     def __init__(
         self,
@@ -71,29 +70,22 @@ class SharedObjective(OrderlessObjective):
         if dropout is None and batch.out_of < FEW_ROWS * self.sources:
             dropout = DROPOUT
         shown = prefix_masks(chain.schema, cells.known, self.own_order, noise)
-        filled = self.completed(chain, cells, shown, PASSES_IN_TRAINING, noise)
+        filled = fill_regions(chain, cells, noise)
         return self._losses(chain, cells, filled, shown, dropping(dropout, noise))
 
     def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
-        """Without dropout or favour, and with all the holes of a row drawn jointly."""
-        joint = self.joint(batch)
-        cells = batch.cells
-        count = len(cells)
-        # Completions change from one epoch to the next, and several masks for each calm that noise.
-        masks_each = 1 if cells.complete else MASKS_OF_A_COMPLETION
-        copies = max(held_out_copies(count) // masks_each, 1)
+        """Without dropout, and without favour for the module's order."""
+        whole = chain_of(self.joint(batch))
+        count = len(batch.cells)
+        rows = torch.arange(count, device=whole.like.device).repeat(held_out_copies(count))
         losses = []
-        rows = torch.arange(count, device=cells.known.device).repeat(copies)
-        for part in rows.split(HELD_OUT_MASKS):
-            chain = chain_of(joint).select(torch.Size([count]), part)
-            losses.append(self._held_out(chain, cells.select(part), masks_each, noise))
-        return torch.cat(losses).unflatten(0, (copies, count)).mean(0)
-
-    def _held_out(self, chain: OrderlessChain, cells: Cells, count: int, noise: Noise) -> Tensor:
-        filled = self.completed(chain, cells, cells.known.isnan(), PASSES_HELD_OUT, noise)
-        masks = [prefix_masks(chain.schema, filled.x, 0.0, noise) for _ in range(count)]
-        losses = [self._losses(chain, cells, filled, shown, None) for shown in masks]
-        return torch.stack(losses).mean(0)
+        for part in rows.split(chunk_size(whole.width)):
+            chain = whole.select(torch.Size([count]), part)
+            cells = batch.cells.select(part)
+            shown = prefix_masks(chain.schema, cells.known, 0.0, noise)
+            filled = fill_regions(chain, cells, noise)
+            losses.append(self._losses(chain, cells, filled, shown, None))
+        return torch.cat(losses).unflatten(0, (-1, count)).mean(0)
 
     def _losses(
         self,
