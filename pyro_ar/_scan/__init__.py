@@ -11,8 +11,7 @@ from torch import Tensor
 from .._variables import Schema, Uniforms, Units
 from . import runtime
 from .backend import Backend, Layer, Shift, Steps
-from .fallback import has_bfloat16 as has_bfloat16
-from .fallback import kernels_work
+from .runtime import has_bfloat16 as has_bfloat16
 from .torch_backend import TorchBackend
 
 blocked = TorchBackend()
@@ -72,7 +71,7 @@ def _path(matrices: list[Tensor], vectors: list[Tensor]) -> Backend:
         return blocked
     if any(0 in vector.shape[:-1] for vector in vectors):
         return blocked
-    return _fused() if kernels_work() else blocked
+    return _fused() if runtime.kernels_work() else blocked
 
 
 @functools.cache

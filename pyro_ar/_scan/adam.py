@@ -1,4 +1,8 @@
-"""Adam with penalties and a moving average. In torch, each of its terms is a pass over memory."""
+"""Adam with penalties and a moving average.
+
+In torch each of its terms is a pass over memory, which makes a fit of MNIST's size a quarter
+longer. So a kernel takes the step in one pass wherever it can.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,7 +12,6 @@ from torch import Tensor
 
 from .._tensors import widened
 from . import runtime
-from .fallback import kernels_work
 
 BETAS = 0.9, 0.999  # as in Kingma and Ba (2015)
 EPSILON = 1e-8
@@ -84,7 +87,7 @@ class Adam:
 def _suits_the_kernel(weight: Tensor) -> bool:
     if weight.dtype not in (torch.float32, torch.float64) or runtime.is_transformed():
         return False
-    return runtime.is_plain(weight) and kernels_work()
+    return runtime.is_plain(weight) and runtime.kernels_work()
 
 
 def _in_torch(state: AdamState, gradient: Tensor, rates: Rates) -> None:

@@ -198,7 +198,7 @@ def test_another_processor_and_width_with_nowhere_to_cache(tmp_path):
             x = module().sample((37,))
             expected = on_the_torch_path(compared, module, x)
             assert_close(compared(module, x), expected, atol=1e-4, rtol=1e-4)
-        from pyro_ar._scan import kernels_work
+        from pyro_ar._scan.runtime import kernels_work
         assert kernels_work()
         """,
         NUMBA_CPU_NAME="generic",

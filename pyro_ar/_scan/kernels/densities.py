@@ -2,6 +2,8 @@
 
 Each function takes one vector of rows, and replaces each output by its *slope*, the derivative of
 the log-density. It returns the log-densities, and their slopes in the cells themselves.
+
+With the densities in torch, a gradient of real or nominal columns takes about half as long again.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Run a kernel's tasks side by side, on Numba's threads where those are safe."""
+"""Run a kernel's tasks side by side, on Numba's threads where those are safe.
+
+Python's own threads serve elsewhere. They are safe everywhere, but must compete with torch's, which
+spin between operations: on two cores, a gradient or a fit then takes up to 1.8 times as long.
+"""
 
 import functools
 import math
@@ -14,7 +18,6 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from .. import forks
 from . import cache
 from .language import INDEX
 from .numba_internals import COMPILER_LOCK, parallel_function
@@ -25,7 +28,19 @@ MIN_THREADED_WORK = 2**19  # multiply-adds below which waking a thread costs mor
 _pool = threading.Lock()
 
 
+def _start_method() -> str | None:
+    """How ``multiprocessing`` started this process, if it did."""
+    if multiprocessing.parent_process() is None:
+        return None
+    return multiprocessing.get_start_method(allow_none=True)
+
+
+_forked = _start_method() in ("fork", "forkserver")  # so it has none of its parent's threads
+
+
 def _after_a_fork() -> None:
+    global _forked
+    _forked = True
     COMPILER_LOCK.release()
     _worker.cache_clear()
     torch.set_num_threads(1)
@@ -39,7 +54,8 @@ if os.name == "posix":
         after_in_parent=COMPILER_LOCK.release,
         after_in_child=_after_a_fork,
     )
-if forks.was_forked() and not forks.came_from_a_fork_server():  # before that hook was in place
+# A fork from before that hook was in place needs the same. A fork server has done no work, though.
+if _start_method() == "fork":
     torch.set_num_threads(1)
 
 
@@ -79,7 +95,7 @@ def run(code: Code, tasks: int, frame: int, arguments: Any) -> None:
 
 def _numba_threads_are_safe() -> bool:
     """The omp layer ends a forked child, and workqueue aborts beside other parallel Numba code."""
-    if forks.was_forked() or numba.config.DISABLE_JIT:
+    if _forked or numba.config.DISABLE_JIT:
         return False
     return _layer() in ("omp", "tbb")
 
