@@ -162,18 +162,16 @@ class BayesianNetworkModule(AutoregressiveModule):
             raise ValueError("these weights belong to a network with other edges")
 
     def _config(self) -> dict[str, Any]:
-        config = {
+        return {
             "variables": dict(zip(self.names, self.variables, strict=True)),
             "edges": self.edges,
             "conditionals": self.conditionals,
             "context_features": self.context_features,
             "hidden": self.hidden,
-        }
-        if self._state_names:
-            config["state_names"] = {
+            "state_names": {
                 name: list(map(pgmpy.storable, own)) for name, own in self._state_names.items()
-            }
-        return config
+            },
+        }
 
 
 class SmoothedLikelihood(Objective):
