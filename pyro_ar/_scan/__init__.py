@@ -65,12 +65,14 @@ def _path(matrices: list[Tensor], vectors: list[Tensor]) -> Backend:
     dtype = vectors[0].dtype
     if runtime.is_transformed() or dtype not in (torch.float32, torch.float64):
         return blocked
-    if any(tensor.dtype != dtype or not runtime.is_plain(tensor) for tensor in matrices + vectors):
+    if not runtime.is_plain(*matrices, *vectors):
         return blocked
-    if any(matrix.dim() > 2 and math.prod(matrix.shape[:-2]) != 1 for matrix in matrices):
-        return blocked
-    if any(0 in vector.shape[:-1] for vector in vectors):
-        return blocked
+    for matrix in matrices:
+        if matrix.dtype != dtype or (matrix.ndim > 2 and math.prod(matrix.shape[:-2]) != 1):
+            return blocked
+    for vector in vectors:
+        if vector.dtype != dtype or (not vector.numel() and 0 in vector.shape[:-1]):
+            return blocked
     return _fused() if runtime.kernels_work() else blocked
 
 

@@ -1,5 +1,10 @@
-"""The forward and the backward pass of the kernels, as one operation for autograd."""
+"""The kernels' forward and backward passes, planned once for each ``Job`` and then reused.
 
+A plan holds all that does not depend on the numbers: which kernels run, on how many threads, and
+the shapes of their arguments. A pass then only allocates memory and hands over addresses.
+"""
+
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,218 +13,301 @@ from torch import Tensor
 
 from .. import _checks as checks
 from .._variables import Schema
-from . import runtime
-from .arguments import as_matrix, as_rows, every_row, hidden_of, like_rows, require_shapes
-from .backend import Layer, Shift
 from .kernels import dense, densities, direct, gradient, grouping, scoring
 from .kernels.arrays import REGISTER_BYTES
+from .kernels.compiler import Blank, Launch
 from .kernels.events import Events, list_events
 from .kernels.language import ceiling
 from .kernels.records import ROWS, Hidden, plan_of
 from .kernels.strips import REGISTERS
 from .kernels.threads import tasks_for
-from .torch_backend import TorchBackend
 
 CELL_WORK = 32  # multiply-adds that take about as long as copying or scoring one output
 DENSE_SHARE = 0.2  # of ones, from which skipping the zeros no longer pays
 DENSE_ROWS, DENSE_CELLS = 24, 2**12  # the fewest that fill vectors, and are worth counting
 
 
+class Inputs(NamedTuple):
+    """The tensors of a scan, or something about each, such as its shape or its gradient."""
+
+    z: Any  # (..., D), the standardised rows
+    W: Any  # (..., I, H), with a batch of one, as V and U have
+    c: Any  # (..., H)
+    V: Any  # (..., O, H)
+    bias: Any  # (..., O)
+    U: Any  # (..., O, I), or None
+
+
 class Job(NamedTuple):
+    """All that a plan depends on."""
+
     schema: Schema
     relu: bool
     scored: bool  # whether the result is the cells' log-densities, rather than the outputs
-    training: bool  # whether gradients are on
-
-    @property
-    def wide(self) -> bool:
-        """Whether any column has several outputs."""
-        return self.schema.outputs > len(self.schema)
+    dtype: torch.dtype
+    shapes: Inputs
+    wanted: Inputs  # whether each gradient may be asked for
+    threads: int  # torch's, by which ``tasks_for`` cuts the work
 
 
-class Passes(torch.autograd.Function):
-    """Takes a ``Job``, standardised rows, and the fields of a ``Layer`` and of a ``Shift``."""
+class Kept(NamedTuple):
+    """What a forward pass leaves for the backward one. Each is None unless it was computed."""
 
-    @staticmethod
-    def forward(ctx: Any, job: Job, z: Tensor, *weights: Any) -> Tensor:
+    slopes: Any  # (G, O, ROWS), of the log-densities in the outputs
+    cell_slopes: Any  # (N, D), and in the cells
+    indices: Any  # the fields of ``Events``
+    values: Any
+    cells: Any  # the fields of ``dense.SavedStates``
+    final: Any
+
+
+class Arrays:
+    """A job's arrays as the kernels take them, with the batch flattened to N rows in G groups."""
+
+    def __init__(self, job: Job) -> None:
+        schema = job.schema
+        shapes = job.shapes
+        require_layer(schema, shapes.W, shapes.c, shapes.V)
+        require_shapes(shapes.z[-1] == len(schema) and shapes.bias[-1] == schema.outputs)
+        require_shapes(shapes.U is None or shapes.U[-2:] == (schema.outputs, schema.inputs))
+        batches = shapes.z[:-1], shapes.c[:-1], shapes.bias[:-1]
+        self.job = job
+        self.batch = checks.broadcast("the value and the biases", *batches)
+        self.rows = self.batch.numel()
+        self.groups = ceiling(self.rows, ROWS)
+        self.units = shapes.c[-1]
+        self.outputs = self.groups * ROWS * schema.outputs  # of all the groups
+        self.wide = schema.outputs > len(schema)  # whether any column has several outputs
+        self.shapes = shapes._replace(  # to which each input is expanded
+            z=(*self.batch, len(schema)),
+            c=serving_shape(shapes.c, self.batch),
+            bias=serving_shape(shapes.bias, self.batch),
+        )
+
+        self.z = self.blank(self.rows, len(schema))
+        self.hidden = Hidden(
+            W=self.blank(schema.inputs, self.units),
+            c=self.blank(math.prod(self.shapes.c[:-1]), self.units),
+            V=self.blank(schema.outputs, self.units),
+        )
+        self.bias = self.blank(math.prod(self.shapes.bias[:-1]), schema.outputs)
+        self.U = self.blank(schema.outputs, schema.inputs)
+        self.grouped = self.blank(self.groups, schema.outputs, ROWS)
+        self.result = self.z if job.scored else self.blank(self.rows, schema.outputs)
+        self.states = dense.SavedStates(self.grouped, self.blank(self.rows, self.units))
+        room = ROWS * len(schema) + 1
+        indices = Blank((self.groups, 4, room), torch.int32)
+        self.events = Events(indices, self.blank(self.groups, room))
+
+    def blank(self, *shape: int) -> Blank:
+        return Blank(shape, self.job.dtype)
+
+    def strips(self, count: int) -> int:
+        """How many strips so many hidden units, or outputs, make."""
+        return ceiling(count * self.job.dtype.itemsize, REGISTERS * REGISTER_BYTES)
+
+    def direct_tasks(self) -> int:
+        schema = self.job.schema
+        return tasks_for(self.outputs * len(schema), self.strips(schema.outputs))
+
+    def may_be_dense(self) -> bool:
+        """Whether the ``dense`` kernels can serve, and would be the faster if ones are common."""
+        job = self.job
+        if not job.relu or not self.units or self.wide or job.schema.any_one_hot:
+            return False
+        if not job.wanted.W or job.wanted.z:
+            return False
+        return self.rows >= DENSE_ROWS and self.rows * len(job.schema) >= DENSE_CELLS
+
+    def laid_out(self, inputs: Inputs) -> Inputs:
+        """The inputs as both passes take them: contiguous, and broadcast where they must be."""
+        if self.shapes != self.job.shapes:
+            pairs = zip(inputs, self.shapes, strict=True)
+            inputs = Inputs(*[None if t is None else t.expand(shape) for t, shape in pairs])
+        return Inputs(*[None if t is None else t.contiguous() for t in inputs])
+
+
+class Forward:
+    """The plan of a forward pass. Call it for the result, and for what the backward pass needs."""
+
+    def __init__(self, job: Job) -> None:
         schema = job.schema
         plan = plan_of(schema)
-        W, c, V, bias, U = weights
-        shapes = z.shape[:-1], c.shape[:-1], bias.shape[:-1]
-        batch = checks.broadcast("the value and the biases", *shapes)
-        rows = every_row(z, batch)
-        require_shapes(rows.shape[1] == len(schema) and bias.shape[-1] == schema.outputs)
-        out = z.new_empty(ceiling(rows.shape[0], ROWS), schema.outputs, ROWS)
+        arrays = Arrays(job)
+        self.job = job
+        self.arrays = arrays
+        self.result_shape = (*arrays.batch, arrays.result.shape[1])
+        self.may_be_dense = arrays.may_be_dense()
+        self.has_cell_slopes = job.scored and job.wanted.z
 
-        hidden = hidden_of(schema, Layer(W, c, V), batch)
-        may_be_dense = job.training and W.requires_grad and not z.requires_grad
-        kept = _hidden_forward(job, hidden, as_rows(bias, batch), rows, out, may_be_dense)
+        work = arrays.rows * schema.outputs * arrays.units
+        layer = plan, arrays.hidden, arrays.bias, arrays.z, arrays.grouped
+        tasks = tasks_for(work, arrays.rows / (2 * scoring.SET))
+        self.sparse = Launch(scoring.forward, tasks, *layer, relu=job.relu, wide=arrays.wide)
+        if self.may_be_dense:
+            tasks = tasks_for(work, arrays.groups)
+            self.dense = Launch(dense.forward, tasks, *layer, arrays.states)
+
+        tasks = tasks_for(arrays.rows * len(schema) * CELL_WORK, arrays.groups)
+        self.list_events = Launch(list_events, tasks, plan, arrays.z, arrays.events)
+        if job.shapes.U is not None:
+            terms = plan, arrays.events, arrays.U, arrays.grouped
+            self.add_direct = Launch(direct.forward, arrays.direct_tasks(), *terms)
+
+        tasks = tasks_for(arrays.outputs * CELL_WORK, arrays.groups)
+        if job.scored:
+            cell_slopes = arrays.z if self.has_cell_slopes else None
+            cells = plan, arrays.z, arrays.grouped, arrays.result, cell_slopes
+            self.score = Launch(densities.score, tasks, *cells, wide=arrays.wide)
+        else:
+            self.ungroup = Launch(grouping.ungroup, tasks, plan, arrays.grouped, arrays.result)
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, Kept]:
+        arrays = self.arrays
+        z, W, c, V, bias, U = inputs
+        out = arrays.grouped.empty()
+
+        states = dense.SavedStates(None, None)
+        if self.may_be_dense and float(z.view(arrays.z.shape)[:ROWS].mean()) > DENSE_SHARE:
+            states = dense.SavedStates(arrays.states.cells.empty(), arrays.states.final.empty())
+            self.dense(W, c, V, bias, z, out, *states)
+        else:
+            self.sparse(W, c, V, bias, z, out)
+
         events = Events(None, None)
         if U is not None:
-            require_shapes(U.shape[-2:] == (schema.outputs, schema.inputs))
-            events = _events(schema, rows)
-            direct.forward(_direct_tasks(schema, out), plan, events, as_matrix(U), out)
+            events = self.events_of(z)
+            self.add_direct(*events, U, out)
 
-        tasks = tasks_for(out.numel() * CELL_WORK, out.shape[0])
-        result = z.new_empty(*batch, len(schema) if job.scored else schema.outputs)
-        cell_slopes = torch.empty_like(rows) if job.scored and z.requires_grad else None
-        if job.scored:
-            terms = as_rows(result, batch)
-            densities.score(tasks, plan, rows, out, terms, cell_slopes, wide=job.wide)
-        else:
-            grouping.ungroup(tasks, plan, out, as_rows(result, batch))
-        ctx.job = job
-        ctx.save_for_backward(z, *weights, out if job.scored else None, cell_slopes, *events, *kept)
-        return result
+        result = z.new_empty(*self.result_shape)
+        if not self.job.scored:
+            self.ungroup(out, result)
+            return result, Kept(None, None, *events, *states)
+        cell_slopes = torch.empty_like(z) if self.has_cell_slopes else None
+        self.score(z, out, result, cell_slopes)
+        return result, Kept(out, cell_slopes, *events, *states)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        job: Job = ctx.job
-        z, W, c, V, bias, U, slopes, cell_slopes, *others = ctx.saved_tensors
-        if torch.is_grad_enabled() or not runtime.is_plain(grad):
-            return None, *_differentiable_backward(job, grad, [z, W, c, V, bias, U])
+    def events_of(self, z: Tensor) -> Events:
+        events = Events(self.arrays.events.indices.empty(), self.arrays.events.values.empty())
+        self.list_events(z, *events)
+        return events
+
+    @functools.cached_property
+    def backward(self) -> "Backward":
+        return Backward(self)
+
+
+class Backward:
+    """The plan of a backward pass. Call it for the gradients of the inputs."""
+
+    def __init__(self, forward: Forward) -> None:
+        job = forward.job
         schema = job.schema
         plan = plan_of(schema)
-        events, kept = Events(*others[:2]), dense.SavedStates(*others[2:])
-        _, wants_z, *wants_layer, _, wants_direct = ctx.needs_input_grad
-        batch = grad.shape[:-1]
+        arrays = forward.arrays
+        g = arrays.grouped  # the gradient of the outputs
+        self.forward = forward
+        self.arrays = arrays
+        self.wanted = job.wanted
 
-        g = grad.new_empty(ceiling(batch.numel(), ROWS), schema.outputs, ROWS)
-        dbias = torch.zeros_like(as_rows(bias, batch))
-        require_shapes(dbias.shape[1] == schema.outputs)
-        tasks = tasks_for(g.numel() * CELL_WORK, len(schema))
-        grouping.group_gradient(tasks, plan, as_rows(grad, batch), slopes, g, dbias)
+        tasks = tasks_for(arrays.outputs * CELL_WORK, len(schema))
+        given = plan, arrays.result, arrays.grouped if job.scored else None
+        self.group = Launch(grouping.group_gradient, tasks, *given, g, arrays.bias)
+        if job.shapes.U is not None:
+            tasks = tasks_for(arrays.outputs * len(schema), arrays.groups)
+            self.direct_to_cells = Launch(direct.to_cells, tasks, plan, arrays.U, g, arrays.z)
+            terms = plan, arrays.events, g, arrays.U
+            self.direct_to_weight = Launch(direct.backward, arrays.direct_tasks(), *terms)
+
+        threads = tasks_for(arrays.outputs * arrays.units, math.inf)
+        unit_tasks = min(threads, max(arrays.strips(arrays.units), 1))
+        self.row_tasks = min(threads // unit_tasks, arrays.groups)
+        tasks = unit_tasks * self.row_tasks
+        self.sums = gradient.Gradients(
+            W=arrays.blank(self.row_tasks, *arrays.hidden.W.shape),
+            c=arrays.blank(self.row_tasks, *arrays.hidden.c.shape),
+            V=arrays.blank(self.row_tasks, *arrays.hidden.V.shape),
+            z=arrays.blank(unit_tasks, arrays.rows, len(schema) if job.wanted.z else 0),
+        )
+        layer = plan, arrays.hidden, arrays.events, g, self.sums
+        self.replay = Launch(gradient.backward, tasks, *layer, relu=job.relu, wide=arrays.wide)
+        if forward.may_be_dense:
+            saved = plan, arrays.hidden, arrays.states, g, self.sums, arrays.states.final
+            self.subtract = Launch(dense.backward, tasks, *saved)
+
+    def __call__(self, inputs: Inputs, kept: Kept, grad: Tensor) -> Inputs:
+        arrays = self.arrays
+        wanted = self.wanted
+        z, W, c, V, _, U = inputs
+        events = Events(kept.indices, kept.values)
+        g = arrays.grouped.empty()
+        dbias = g.new_zeros(*arrays.shapes.bias)
+        self.group(grad.contiguous(), kept.slopes, g, dbias)
 
         dz = dW = dc = dV = dU = None
-        if wants_z:
-            dz = grad.new_zeros(batch.numel(), len(schema))
-            if cell_slopes is not None:
-                dz.addcmul_(as_rows(grad, batch), cell_slopes)
+        if wanted.z:
+            dz = g.new_zeros(*arrays.shapes.z)
+            if kept.cell_slopes is not None:
+                dz.addcmul_(grad, kept.cell_slopes)
             if U is not None:
-                tasks = tasks_for(g.numel() * len(schema), len(g))
-                direct.to_cells(tasks, plan, as_matrix(U), g, dz)
-        if wants_direct:
-            dU = grad.new_empty(schema.outputs, schema.inputs)
-            direct.backward(_direct_tasks(schema, g), plan, events, g, dU)
-            dU = dU.view(U.shape)
-        if W.shape[-1] and (wants_z or any(wants_layer)):
-            hidden = hidden_of(schema, Layer(W, c, V), batch)
-            found = None if kept.final is None else _by_subtraction(job, hidden, g, kept)
-            if found is None:
-                events = _events(schema, every_row(z, batch)) if U is None else events
-                found = _by_replay(job, hidden, g, events, batch.numel(), wants_z)
-            dW = _total(found.W).view(W.shape)
-            dc = like_rows(_total(found.c), c, batch)
-            dV = _total(found.V).view(V.shape)
-            dz = None if dz is None else dz + found.z.sum(0)
-        dz = None if dz is None else dz.view(*batch, -1)
-        return None, dz, dW, dc, dV, like_rows(dbias, bias, batch), dU
+                self.direct_to_cells(U, g, dz)
+        if wanted.U:
+            dU = g.new_empty(*arrays.shapes.U)
+            self.direct_to_weight(*events, g, dU)
+        if arrays.units and (wanted.z or wanted.W or wanted.c or wanted.V):
+            hidden = Hidden(W, c, V)
+            sums = None if kept.final is None else self._by_subtraction(hidden, kept, g)
+            if sums is None:
+                sums = self._new_sums(g)
+                events = self.forward.events_of(z) if U is None else events
+                self.replay(*hidden, *events, g, *sums)
+            dW, dc, dV = (part.sum(0) for part in sums[:3]) if self.row_tasks > 1 else sums[:3]
+            if dz is not None:
+                dz += sums.z.sum(0).view_as(dz)
+        return Inputs(dz, dW, dc, dV, dbias, dU)
 
+    def _by_subtraction(self, hidden: Hidden, kept: Kept, g: Tensor) -> gradient.Gradients | None:
+        """The layer's gradients, unless rounding has kept the states from coming back to the bias.
 
-def _hidden_forward(
-    job: Job, hidden: Hidden, bias: Tensor, rows: Tensor, out: Tensor, may_be_dense: bool
-) -> dense.SavedStates:
-    """Write the grouped outputs, all but their direct terms."""
-    count = rows.shape[0]
-    units = hidden.W.shape[1]
-    work = count * job.schema.outputs * units
-    arguments = plan_of(job.schema), hidden, bias, rows, out
-    if may_be_dense and units and _is_dense(job, rows):
-        kept = dense.SavedStates(torch.empty_like(out), rows.new_empty(count, units))
-        dense.forward(tasks_for(work, out.shape[0]), *arguments, kept)
-        return kept
-    tasks = tasks_for(work, count / (2 * scoring.SET))
-    scoring.forward(tasks, *arguments, relu=job.relu, wide=job.wide)
-    return dense.SavedStates(None, None)
+        A bias of exactly 0 sits on the ReLU's kink, where the least rounding would matter.
+        """
+        if not hidden.c.all():
+            return None
+        sums = self._new_sums(g)
+        arrived = torch.empty_like(kept.final)
+        self.subtract(*hidden, kept.cells, kept.final, g, *sums, arrived)
+        drift = arrived.view(-1, *hidden.c.shape).sub_(hidden.c).abs_().amax()
+        allowed = torch.finfo(g.dtype).eps ** 0.6 * hidden.c.abs().amax()
+        return sums if drift <= allowed else None
 
-
-def _is_dense(job: Job, rows: Tensor) -> bool:
-    """Whether the ``dense`` kernels can serve, and would be the faster."""
-    if not job.relu or job.wide or job.schema.any_one_hot:
-        return False
-    if rows.shape[0] < DENSE_ROWS or rows.numel() < DENSE_CELLS:
-        return False
-    return float(rows[:ROWS].mean()) > DENSE_SHARE
-
-
-def _by_subtraction(
-    job: Job, hidden: Hidden, g: Tensor, kept: dense.SavedStates
-) -> gradient.Gradients | None:
-    """The layer's gradients, unless rounding has kept the states from coming back to the bias.
-
-    A bias of exactly 0 sits on the ReLU's kink, where the least rounding would matter.
-    """
-    if not hidden.c.all():
-        return None
-    tasks, gradients = _blank_gradients(hidden, g, kept.final.shape[0], 0)
-    arrived = torch.empty_like(kept.final)
-    dense.backward(tasks, plan_of(job.schema), hidden, kept, g, gradients, arrived)
-    drift = arrived.view(-1, *hidden.c.shape).sub_(hidden.c).abs_().amax()
-    allowed = torch.finfo(g.dtype).eps ** 0.6 * hidden.c.abs().amax()
-    return gradients if drift <= allowed else None
-
-
-def _by_replay(
-    job: Job, hidden: Hidden, g: Tensor, events: Events, rows: int, wants_z: bool
-) -> gradient.Gradients:
-    tasks, gradients = _blank_gradients(hidden, g, rows, len(job.schema) if wants_z else 0)
-    plan = plan_of(job.schema)
-    gradient.backward(tasks, plan, hidden, events, g, gradients, relu=job.relu, wide=job.wide)
-    return gradients
-
-
-def _blank_gradients(
-    hidden: Hidden, g: Tensor, rows: int, columns: int
-) -> tuple[int, gradient.Gradients]:
-    """The number of tasks, and the memory for their results."""
-    units = hidden.W.shape[1]
-    threads = tasks_for(g.numel() * units, math.inf)
-    unit_tasks = min(threads, _strips(units, g))
-    row_tasks = min(threads // unit_tasks, g.shape[0])
-    return unit_tasks * row_tasks, gradient.Gradients(
-        W=g.new_empty(row_tasks, *hidden.W.shape),
-        c=g.new_zeros(row_tasks, *hidden.c.shape),
-        V=g.new_empty(row_tasks, *hidden.V.shape),
-        z=g.new_zeros(unit_tasks, rows, columns),
-    )
-
-
-def _total(parts: Tensor) -> Tensor:
-    """The tasks' results added up. A lone one keeps its first dimension, and is not copied."""
-    return parts.sum(0) if parts.shape[0] > 1 else parts
-
-
-def _differentiable_backward(job: Job, grad: Tensor, saved: list[Any]) -> list[Tensor | None]:
-    """The gradients by the torch backend, for second derivatives and batched cotangents."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases keep these partial derivatives when one input is, or depends on, another.
-        inputs: list[Any] = [None if t is None else t.view_as(t) for t in saved]
-        z, W, c, V, bias, U = inputs
-        function = TorchBackend().score if job.scored else TorchBackend().scan
-        activation = "relu" if job.relu else "sigmoid"
-        out = function(job.schema, activation, Layer(W, c, V), Shift(bias, U), z)
-        needed = [t is not None and t.requires_grad for t in inputs]
-        wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
-        grads = iter(
-            torch.autograd.grad(out, wanted, grad, create_graph=create_graph, allow_unused=True)
+    def _new_sums(self, g: Tensor) -> gradient.Gradients:
+        """Memory for the tasks' results. A lone task's has the very shapes of the gradients."""
+        shapes = self.arrays.shapes
+        tasks = (self.row_tasks,) if self.row_tasks > 1 else ()
+        return gradient.Gradients(
+            W=g.new_empty(*tasks, *shapes.W),
+            c=g.new_zeros(*tasks, *shapes.c),
+            V=g.new_empty(*tasks, *shapes.V),
+            z=g.new_zeros(*self.sums.z.shape),
         )
-    return [next(grads) if need else None for need in needed]
 
 
-def _events(schema: Schema, rows: Tensor) -> Events:
-    groups = ceiling(rows.shape[0], ROWS)
-    room = ROWS * len(schema) + 1
-    events = Events(
-        rows.new_empty(groups, 4, room, dtype=torch.int32), rows.new_empty(groups, room)
-    )
-    list_events(tasks_for(rows.numel() * CELL_WORK, groups), plan_of(schema), rows, events)
-    return events
+planned = functools.lru_cache(maxsize=256)(Forward)
 
 
-def _direct_tasks(schema: Schema, grouped: Tensor) -> int:
-    return tasks_for(grouped.numel() * len(schema), _strips(schema.outputs, grouped))
+def serving_shape(shape: torch.Size, batch: torch.Size) -> tuple[int, ...]:
+    """The least expansion of a shape (..., K) to B rows, of which ``n % B`` serves row n."""
+    trailing = batch[len(batch) - len(shape) + 1 :]
+    if math.prod(shape[:-1]) == 1 or shape[:-1] == trailing:
+        return shape
+    return (*batch, shape[-1])
 
 
-def _strips(count: int, like: Tensor) -> int:
-    return ceiling(count * like.element_size(), REGISTERS * REGISTER_BYTES)
+def require_layer(schema: Schema, W: torch.Size, c: torch.Size, V: torch.Size) -> None:
+    require_shapes(W[-2:] == (schema.inputs, c[-1]) and V[-2:] == (schema.outputs, c[-1]))
+
+
+def require_shapes(same_shapes: bool) -> None:
+    """The kernels check no index, and a parameter's ``data`` can be replaced at any time."""
+    if not same_shapes:
+        raise ValueError("a weight changed its shape after the distribution was built")

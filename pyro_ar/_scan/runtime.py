@@ -85,11 +85,11 @@ def is_transformed() -> bool:
 
 
 @_false_if_torch_has_changed
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a tensor is just numbers in this processor's memory."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and internals.has_memory(tensor)
-        and not tensor.is_neg()
-    )
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether each tensor is just numbers in this processor's memory."""
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+            return False
+        if not internals.has_memory(tensor) or tensor.is_neg():
+            return False
+    return True

@@ -67,14 +67,14 @@ def test_densities_treat_what_is_not_finite_as_torch_does(wild):
 def subtractions(monkeypatch):
     """Whether each backward pass of the dense kernels stood."""
     stood = []
-    subtract = passes._by_subtraction
+    subtract = passes.Backward._by_subtraction
 
     def recorded(*arguments):
         result = subtract(*arguments)
         stood.append(result is not None)
         return result
 
-    monkeypatch.setattr(passes, "_by_subtraction", recorded)
+    monkeypatch.setattr(passes.Backward, "_by_subtraction", recorded)
     return stood
 
 

@@ -4,12 +4,17 @@ A kernel's arguments are tensors on the CPU, numbers, and records of them. They 
 *frame* of 64-bit words: each tensor's address and shape, and each number as a float. Its keyword
 options, dtypes and numbers of dimensions are fixed when it is written, and each such variant is
 compiled on first use.
+
+Working out a frame and its variant takes longer than a small kernel runs. So a call can be planned
+once, as a ``Launch``, with a ``Blank`` for each tensor that will change.
 """
 
 import array
 import ctypes
+import dataclasses
 import functools
 import itertools
+import math
 import struct
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -26,6 +31,7 @@ from .language import DOUBLE, FLOAT, I32, INDEX, Value, bits, call, ceiling, min
 DTYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int32: I32, torch.int64: INDEX}
 BYTE_POINTER = ir.IntType(8).as_pointer()
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+Gap = tuple[int, int]  # the word of a frame that a blank's address goes in, and its size in bytes
 
 
 class KernelTask:
@@ -63,7 +69,18 @@ class Packed:
     def __init__(self, argument: Any) -> None:
         self.argument = argument  # which keeps the memory alive
         self.words: list[int] = []
-        (self.layout,) = _layouts([argument], self.words)
+        (self.layout,) = _layouts([argument], self.words, [])
+
+
+@dataclasses.dataclass(frozen=True)
+class Blank:
+    """Stands for a tensor in a planned call. That may have any shape with the same memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(*self.shape, dtype=self.dtype, device="cpu")
 
 
 class Kernel:
@@ -74,10 +91,34 @@ class Kernel:
         self.__doc__ = write.__doc__
 
     def __call__(self, tasks: int, *arguments: Any, **options: Hashable) -> None:
+        Launch(self, tasks, *arguments, **options)()
+
+
+class Launch:
+    """A planned call of a kernel. Call it with a tensor for each ``Blank``, in their order.
+
+    None may stand where the plan has None. A tensor of another size than its blank's is refused.
+    """
+
+    def __init__(self, kernel: Kernel, tasks: int, *arguments: Any, **options: Hashable) -> None:
         words: list[int] = []
-        code = _compiled(self.write, _layouts(arguments, words), *options.items())
-        frame = array.array("q", words)
-        threads.run(code, tasks, frame.buffer_info()[0], (frame, arguments))
+        self._gaps: list[Gap] = []
+        self._variant = kernel.write, _layouts(arguments, words, self._gaps), *options.items()
+        self._frame = array.array("q", words)
+        self._tasks = tasks
+        self._arguments = arguments  # which keeps their memory alive
+        self._code: threads.Code | None = None  # so that a call that is never made is not compiled
+
+    def __call__(self, *given: torch.Tensor | None) -> None:
+        tensors = [tensor for tensor in given if tensor is not None]
+        frame = self._frame[:]  # since another thread may be making the same call
+        for (word, size), tensor in zip(self._gaps, tensors, strict=True):
+            if tensor.nbytes != size or not tensor.is_cpu or not tensor.is_contiguous():
+                raise ValueError("a tensor changed its shape, dtype or device while it was in use")
+            frame[word] = tensor.data_ptr()
+        self._code = self._code or _compiled(*self._variant)
+        owners = frame, tensors, self._arguments
+        threads.run(self._code, self._tasks, frame.buffer_info()[0], owners)
 
 
 def self_test() -> None:
@@ -92,8 +133,8 @@ def _clear(task: KernelTask, out: Array) -> None:
     out.clear()
 
 
-def _layouts(arguments: Iterable[Any], words: list[int]) -> tuple[Hashable, ...]:
-    """What decides each argument's type in a kernel. Their words are appended."""
+def _layouts(arguments: Iterable[Any], words: list[int], gaps: list[Gap]) -> tuple[Hashable, ...]:
+    """What decides each argument's type in a kernel. Their words and gaps are appended."""
     layouts: list[Hashable] = []
     for argument in arguments:
         if isinstance(argument, torch.Tensor):
@@ -102,7 +143,11 @@ def _layouts(arguments: Iterable[Any], words: list[int]) -> tuple[Hashable, ...]
             words += (argument.data_ptr(), *shape)
             layouts.append((argument.dtype, len(shape)))
         elif isinstance(argument, tuple):
-            layouts.append((type(argument), _layouts(argument, words)))
+            layouts.append((type(argument), _layouts(argument, words, gaps)))
+        elif isinstance(argument, Blank):
+            gaps.append((len(words), math.prod(argument.shape) * argument.dtype.itemsize))
+            words += (0, *argument.shape)
+            layouts.append((argument.dtype, len(argument.shape)))
         elif isinstance(argument, Packed):
             words += argument.words
             layouts.append(argument.layout)

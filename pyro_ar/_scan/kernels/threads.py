@@ -88,7 +88,9 @@ def run(code: Code, tasks: int, frame: int, arguments: Any) -> None:
         finally:
             _pool.release()
     else:
-        failures = sum([code.call(task, tasks, frame) for task in range(tasks)])
+        failures = 0
+        for task in range(tasks):
+            failures += code.call(task, tasks, frame)
     if failures:  # nothing else in a kernel can fail
         raise MemoryError(f"{failures} of {tasks} threads could not allocate their scratch memory")
 
