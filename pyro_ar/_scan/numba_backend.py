@@ -13,7 +13,7 @@ from .backend import Backend, Layer, Shift, Steps
 from .kernels import sampling, scoring
 from .kernels.records import Hidden, plan_of
 from .kernels.threads import tasks_for
-from .passes import Forward, Inputs, Job, Kept, planned, require_layer, serving_shape
+from .passes import ForBackward, Forward, Inputs, Job, planned, require_layer, serving_shape
 from .torch_backend import TorchBackend
 
 
@@ -102,7 +102,7 @@ class Passes(torch.autograd.Function):
         inputs = Inputs(*saved[: len(Inputs._fields)])
         if torch.is_grad_enabled() or not runtime.is_plain(grad):
             return None, *_differentiable_backward(plan.job, inputs, grad)
-        return None, *plan.backward(inputs, Kept(*saved[len(inputs) :]), grad)
+        return None, *plan.backward(inputs, ForBackward(*saved[len(inputs) :]), grad)
 
 
 def _differentiable_backward(job: Job, saved: Inputs, grad: Tensor) -> list[Tensor | None]:

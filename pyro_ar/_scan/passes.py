@@ -50,7 +50,7 @@ class Job(NamedTuple):
     threads: int  # torch's, by which ``tasks_for`` cuts the work
 
 
-class Kept(NamedTuple):
+class ForBackward(NamedTuple):
     """What a forward pass leaves for the backward one. Each is None unless it was computed."""
 
     slopes: Any  # (G, O, ROWS), of the log-densities in the outputs
@@ -61,7 +61,7 @@ class Kept(NamedTuple):
     final: Any
 
 
-class Arrays:
+class JobArrays:
     """A job's arrays as the kernels take them, with the batch flattened to N rows in G groups."""
 
     def __init__(self, job: Job) -> None:
@@ -133,7 +133,7 @@ class Forward:
     def __init__(self, job: Job) -> None:
         schema = job.schema
         plan = plan_of(schema)
-        arrays = Arrays(job)
+        arrays = JobArrays(job)
         self.job = job
         self.arrays = arrays
         self.result_shape = (*arrays.batch, arrays.result.shape[1])
@@ -162,7 +162,7 @@ class Forward:
         else:
             self.ungroup = Launch(grouping.ungroup, tasks, plan, arrays.grouped, arrays.result)
 
-    def __call__(self, inputs: Inputs) -> tuple[Tensor, Kept]:
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, ForBackward]:
         arrays = self.arrays
         z, W, c, V, bias, U = inputs
         out = arrays.grouped.empty()
@@ -182,10 +182,10 @@ class Forward:
         result = z.new_empty(*self.result_shape)
         if not self.job.scored:
             self.ungroup(out, result)
-            return result, Kept(None, None, *events, *states)
+            return result, ForBackward(None, None, *events, *states)
         cell_slopes = torch.empty_like(z) if self.has_cell_slopes else None
         self.score(z, out, result, cell_slopes)
-        return result, Kept(out, cell_slopes, *events, *states)
+        return result, ForBackward(out, cell_slopes, *events, *states)
 
     def events_of(self, z: Tensor) -> Events:
         events = Events(self.arrays.events.indices.empty(), self.arrays.events.values.empty())
@@ -235,7 +235,7 @@ class Backward:
             saved = plan, arrays.hidden, arrays.states, g, self.sums, arrays.states.final
             self.subtract = Launch(dense.backward, tasks, *saved)
 
-    def __call__(self, inputs: Inputs, kept: Kept, grad: Tensor) -> Inputs:
+    def __call__(self, inputs: Inputs, kept: ForBackward, grad: Tensor) -> Inputs:
         arrays = self.arrays
         wanted = self.wanted
         z, W, c, V, _, U = inputs
@@ -266,7 +266,9 @@ class Backward:
                 dz += sums.z.sum(0).view_as(dz)
         return Inputs(dz, dW, dc, dV, dbias, dU)
 
-    def _by_subtraction(self, hidden: Hidden, kept: Kept, g: Tensor) -> gradient.Gradients | None:
+    def _by_subtraction(
+        self, hidden: Hidden, kept: ForBackward, g: Tensor
+    ) -> gradient.Gradients | None:
         """The layer's gradients, unless rounding has kept the states from coming back to the bias.
 
         A bias of exactly 0 sits on the ReLU's kink, where the least rounding would matter.
