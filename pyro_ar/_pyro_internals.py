@@ -13,6 +13,11 @@ def handlers() -> list[Messenger]:
     return runtime._PYRO_STACK
 
 
+def show(message: Any, handler: Messenger) -> None:
+    """Let one handler act on a message, as it would before the site gets its value."""
+    handler._process_message(message)
+
+
 def enumeration_dims() -> list[int]:
     """The batch dimensions that enumerated sites hold at present."""
     return list(runtime._ENUM_ALLOCATOR.dim_to_id)
@@ -36,6 +41,11 @@ def symbols_by_dim(site: Any) -> dict[int, str]:
 def is_deterministic(site: Any) -> bool:
     """Whether ``pyro.deterministic`` made a site."""
     return site["infer"].get("_deterministic", False)
+
+
+def as_deterministic() -> Any:
+    """The ``infer`` argument with which ``pyro.deterministic`` marks its site."""
+    return {"_deterministic": True}
 
 
 def packed_dims(tensor: Any) -> str:

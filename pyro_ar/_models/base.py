@@ -163,7 +163,8 @@ class Density(RowDistribution):
         ensemble's members must share their order.
 
         Args:
-            obs: The observed values (...) of some sites, without NaN.
+            obs: The observed values (...) of some sites. NaN makes that row's cell a latent, at the
+                site ``<name>_unobserved``. In a subsampled plate, give the whole column.
             names: The site of each column. The default is a network's nodes, or x0, x1, ...
 
         Returns:
@@ -175,6 +176,10 @@ class Density(RowDistribution):
             ...     row = d.sample_sites({"kind": 2}, names=["kind", "size"])
             >>> row["kind"], row["size"].shape
             (tensor(2.), torch.Size([5]))
+            >>> with pyro.plate("rows", 2):
+            ...     row = d.sample_sites({"x1": torch.tensor([0.5, torch.nan])})
+            >>> row["x1"][0], row["x1"][1].isfinite()
+            (tensor(0.5000), tensor(True))
         """
         self._require_one_order("sample_sites", "give whole rows one site, with pyro.sample")
         return self._sites(self._joint, names).sample(obs)

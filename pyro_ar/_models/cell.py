@@ -16,6 +16,8 @@ from .._variables import Conditional, Noise, Uniforms, Variable
 from . import handlers
 from .supports import Values
 
+MISSING_HINT = "; NanMasked, posterior and the obs of sample_sites take missing cells"
+
 
 class Drawable(Protocol):
     """The part of a ``Conditional`` that a Pyro site needs."""
@@ -157,7 +159,7 @@ def cell_value(
     value = as_number(label, value, like)
     if validate and not checks.holds(valid := variable.contains(value)):
         found = value[~valid][0].item()
-        hint = "; NanMasked and posterior take missing cells" if math.isnan(found) else ""
+        hint = MISSING_HINT if math.isnan(found) else ""
         raise ValueError(f"{label} was given {found:.9g}, expected {variable.expects()}{hint}")
     return value
 

@@ -1,18 +1,50 @@
 """What the handlers around a Pyro model are doing, which Pyro itself does not tell the model."""
 
+from typing import Any
+
 import torch
+from pyro.distributions import TorchDistribution
 from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.poutine import runtime
+from pyro.poutine.block_messenger import BlockMessenger
+from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
+
+from .. import _pyro_internals as internals
 
 
 def starting() -> bool:
     """Whether Pyro is choosing starting values."""
-    return any(isinstance(handler, InitMessenger) for handler in runtime._PYRO_STACK)
+    return any(isinstance(handler, InitMessenger) for handler in internals.handlers())
 
 
 def enumerated_dims(shape: torch.Size) -> list[int]:
     """The dimensions of a batch shape that run over the values of enumerated sites."""
-    if not any(isinstance(handler, EnumMessenger) for handler in runtime._PYRO_STACK):
+    if not any(isinstance(handler, EnumMessenger) for handler in internals.handlers()):
         return []
-    return [dim for dim in runtime._ENUM_ALLOCATOR.dim_to_id if -dim <= len(shape)]
+    return [dim for dim in internals.enumeration_dims() if -dim <= len(shape)]
+
+
+def supplier(name: str, site: TorchDistribution, *, observed: bool) -> Messenger | None:
+    """The ``condition`` or ``replay`` that would give a site its value, without running the site.
+
+    The last one wins, as in Pyro. A replay leaves an ``observed`` site alone.
+    """
+    message: Any = {"type": "sample", "name": name, "fn": site, "is_observed": observed}
+    message |= {"value": None, "infer": {}, "cond_indep_stack": (), "stop": False}
+    found = None
+    for handler in reversed(internals.handlers()):
+        if _passes_values(handler):
+            message["value"] = None
+            internals.show(message, handler)
+            found = found if message["value"] is None else handler
+        if message["stop"]:
+            break
+    return found
+
+
+def _passes_values(handler: Messenger) -> bool:
+    """Whether it supplies, hides or renames sites, and keeps no record of those that it sees."""
+    renames = type(handler).__name__ == "ScopeMessenger"  # whose import brings all of pyro.contrib
+    return renames or isinstance(handler, ConditionMessenger | ReplayMessenger | BlockMessenger)

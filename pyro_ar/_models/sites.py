@@ -1,26 +1,43 @@
-"""A row as one scalar Pyro site for each column, drawn by ancestral sampling."""
+"""A row as one scalar Pyro site for each column, drawn by ancestral sampling.
+
+The site with a column's name always holds its cell. Where some rows know the cell and others do
+not, that site is deterministic, and two helper sites carry the density, as with Pyro's
+``obs_mask``: ``<name>_unobserved`` in the holes and ``<name>_observed`` elsewhere.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro.distributions import TorchDistribution
+from pyro import poutine
+from pyro.distributions import Delta, TorchDistribution
+from pyro.poutine.runtime import get_plates
+from pyro.util import ignore_jit_warnings
 from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
+from .._pyro_internals import as_deterministic
 from .._tensors import constant
-from .._variables import Conditional
+from .._torch_internals import all_true
 from . import handlers
 from .any_order import AnyOrderChain
-from .cell import CellDistribution, cell_value
+from .cell import CellDistribution, Drawable, as_number, cell_value
 from .joint import Joint
+from .padding import Padded, pseudo_prior
 from .supports import Codes, Counts, Standardized
 
 # Of the earlier labels, whose every combination costs a row of each later pass through a network.
 MAX_COMBINATIONS = 2**16
+
+
+class Observation(NamedTuple):
+    """A column's observed cells (...)."""
+
+    values: Tensor  # NaN in the holes
+    holes: Tensor | None = None  # None unless the column needs a latent site
 
 
 class RowSites:
@@ -29,6 +46,7 @@ class RowSites:
     def __init__(self, joint: Joint, names: Sequence[str] | None) -> None:
         self.joint = joint
         self.schema = joint.schema
+        self.variables = joint.schema.variables  # as the sites have them
         self.units = joint.chains[0].units
         self.names = _checked_names(names, joint)
 
@@ -38,29 +56,10 @@ class RowSites:
         self.joint.refuse_nan()
         values: dict[int, Tensor] = {}
         for column in self.schema.order.tolist():
-            values[column] = self.sample_cell(column, values, observed.get(column))
+            values[column] = self._sample_cell(column, values, observed.get(column))
         return {name: values[column] for column, name in enumerate(self.names)}
 
-    def sample_cell(self, column: int, earlier: dict[int, Tensor], obs: Tensor | None) -> Tensor:
-        """Run one column's site, given the values of the earlier columns."""
-        site = self.distribution(column, earlier)
-        if isinstance(site, CellDistribution):
-            site = site.startable(self.support(column))
-        value = pyro.sample(self.names[column], site, obs=obs)
-        # pyro.condition and pyro.do bring values that nothing has checked yet.
-        return self.checked(column, value, self.joint.validate)
-
-    def distribution(self, column: int, earlier: dict[int, Tensor]) -> TorchDistribution:
-        """The distribution at a column's site."""
-        conditional, shape = self.conditional(column, earlier)
-        variable = self.schema.variables[column]
-        return CellDistribution(
-            self.label(column), variable, conditional, shape, self.support(column)
-        )
-
-    def conditional(
-        self, column: int, earlier: dict[int, Tensor]
-    ) -> tuple[Conditional, torch.Size]:
+    def conditional(self, column: int, earlier: dict[int, Tensor]) -> tuple[Drawable, torch.Size]:
         """A column's conditional, which gradients pass through, and its batch shape."""
         chain, *others = self.joint.chains
         if chain.factors and not others:
@@ -76,9 +75,32 @@ class RowSites:
             return chain.predict(x, shown, column), shape  # which spares the other columns
         return self.joint.conditional(x, column), shape
 
+    def distribution(
+        self, column: int, conditional: Drawable, shape: torch.Size
+    ) -> TorchDistribution:
+        """The distribution of a column's cell, at its own site or where it is observed."""
+        return self._site(column, conditional, shape)
+
+    def needs_helpers(self, conditional: Drawable) -> bool:
+        """Whether a cell that no row knows is made of helper sites."""
+        return False
+
+    def sample_helpers(
+        self, column: int, conditional: Drawable, shape: torch.Size, holes: Tensor | None
+    ) -> Tensor:
+        """Run the latent sites behind a cell. Outside any ``holes`` the result means nothing."""
+        if holes is not None:
+            units = self.units.column(column)
+            like = conditional.like
+            padding = pseudo_prior(self.variables[column], self.support(column), units, like)
+            conditional = Padded(conditional, holes, padding)
+        site = self._site(column, conditional, shape)
+        value = sample_in_holes(self.helper_name(column, "unobserved"), site, holes)
+        return self.checked(column, value, self.joint.validate)
+
     def support(self, column: int) -> constraints.Constraint:
         """A column's support, which tells Pyro's algorithms how to move it or why they cannot."""
-        variable = self.schema.variables[column]
+        variable = self.variables[column]
         if not variable.discrete:
             units = self.units.column(column)
             return Standardized(variable.support, units.loc, units.scale)
@@ -88,7 +110,7 @@ class RowSites:
 
     def checked(self, column: int, value: Any, validate: bool) -> Tensor:
         """A user's value for a column, as a tensor like the model's."""
-        variable = self.schema.variables[column]
+        variable = self.variables[column]
         return cell_value(self.label(column), variable, value, self.joint.like, validate)
 
     def label(self, column: int) -> str:
@@ -96,13 +118,79 @@ class RowSites:
         own = self.names == self.schema.names
         return self.schema.label(column) if own else f"site {self.names[column]!r}"
 
-    def _observed(self, obs: Mapping[str, Any] | None) -> dict[int, Tensor]:
+    def helper_name(self, column: int, role: str) -> str:
+        """The name of a helper site, with underscores added until it is no column's."""
+        name = f"{self.names[column]}_{role}"
+        while name in self.names:
+            name += "_"
+        return name
+
+    def _sample_cell(
+        self, column: int, earlier: dict[int, Tensor], obs: Observation | None
+    ) -> Tensor:
+        """Run one column's sites, given the values of the earlier columns."""
+        name = self.names[column]
+        conditional, shape = self.conditional(column, earlier)
+        site = self.distribution(column, conditional, shape)
+        if obs is not None and obs.holes is None and self._is_guided(column, site):
+            obs = Observation(obs.values, obs.values.isnan())
+
+        whole = not self.needs_helpers(conditional) if obs is None else obs.holes is None
+        if whole or self._is_conditioned(column, site):
+            value = pyro.sample(name, site, obs=None if obs is None else obs.values)
+        elif obs is None or obs.holes is None:
+            cell = self.sample_helpers(column, conditional, shape, None)
+            value = _deterministic(name, cell)
+        else:
+            shape = checks.broadcast(f"{self.label(column)} and its obs", shape, obs.holes.shape)
+            latent = self.sample_helpers(column, conditional, shape, obs.holes)
+            cell = latent.where(obs.holes, obs.values)
+            with poutine.mask(mask=~obs.holes):  # type: ignore[call-overload]
+                pyro.sample(self.helper_name(column, "observed"), site, obs=cell)
+            value = _deterministic(name, cell)
+        # pyro.condition and pyro.do bring values that nothing has checked yet.
+        return self.checked(column, value, self.joint.validate)
+
+    def _site(self, column: int, conditional: Drawable, shape: torch.Size) -> CellDistribution:
+        support = self.support(column)
+        variable = self.variables[column]
+        site = CellDistribution(self.label(column), variable, conditional, shape, support)
+        return site.startable(support)
+
+    def _is_conditioned(self, column: int, site: TorchDistribution) -> bool:
+        """Whether ``pyro.condition`` observes the cell.
+
+        ``Predictive`` conditions too, but on whole draws, which hold the helper sites as well.
+        """
+        handler = handlers.supplier(self.names[column], site, observed=True)
+        helper = self.helper_name(column, "unobserved")
+        return handler is not None and handler is not handlers.supplier(helper, site, observed=True)
+
+    def _is_guided(self, column: int, site: TorchDistribution) -> bool:
+        """Whether a guide draws the column's holes, of which this subsample has none."""
+        helper = self.helper_name(column, "unobserved")
+        return bool(_subsampled_plates()) and bool(handlers.supplier(helper, site, observed=False))
+
+    def _observed(self, obs: Mapping[str, Any] | None) -> dict[int, Observation]:
         if obs is None:
             return {}
         if not isinstance(obs, Mapping):
             raise TypeError(f"obs must map names to values, found {type(obs).__name__}")
         given = {self._column(key): value for key, value in obs.items()}
-        return {c: self.checked(c, value, True) for c, value in given.items() if value is not None}
+        return {c: self._observation(c, value) for c, value in given.items() if value is not None}
+
+    def _observation(self, column: int, value: Any) -> Observation:
+        """A whole column decides the sites, so that they are the same in each of its subsamples."""
+        values = as_number(self.label(column), value, self.joint.like)
+        if _has_holes(values):
+            values = self._fixed_cells()[..., column].where(values.isnan(), values)
+        has_holes = _has_holes(values)
+        values = _subsample(values)
+        if not has_holes:
+            return Observation(self.checked(column, values, True))
+        holes = values.isnan()
+        known = self.checked(column, values[~holes], True)
+        return Observation(values.masked_scatter(~holes, known), holes)
 
     def _column(self, key: Any) -> int:
         if not isinstance(key, str) or self.names == self.schema.names:
@@ -111,15 +199,20 @@ class RowSites:
             raise ValueError(f"obs names {key!r}, but the sites are {list(self.names)}")
         return self.names.index(key)
 
-    def _settled(self) -> dict[int, Tensor]:
+    def _settled(self) -> dict[int, Observation]:
         """While Pyro looks for latents to move, the real cells that ``do`` or ``given`` fixes."""
-        chain, *others = self.joint.chains
-        if others or not handlers.starting():
+        if not handlers.starting():
             return {}
-        cells = chain.settle(chain.like.new_full((len(self.schema),), math.nan))
+        cells = self._fixed_cells()
         unknown = cells.isnan().reshape(-1, len(self.schema)).any(0).tolist()
         real = (~self.schema.discrete).nonzero()[0].tolist()
-        return {column: cells[..., column] for column in real if not unknown[column]}
+        return {column: Observation(cells[..., column]) for column in real if not unknown[column]}
+
+    def _fixed_cells(self) -> Tensor:
+        """The cells (..., D) that the model itself fixes, and NaN for the others."""
+        chain, *others = self.joint.chains
+        blank = chain.like.new_full((len(self.schema),), math.nan)
+        return blank if others else chain.settle(blank)
 
     def _shape_with(self, column: int, values: list[Tensor]) -> torch.Size:
         shapes = [value.shape for value in values]
@@ -134,6 +227,35 @@ class RowSites:
                 f"values, and at most {MAX_COMBINATIONS:,} can be summed out; observe some of the "
                 "earlier columns, or let AutoNADE draw them"
             )
+
+
+def sample_in_holes(name: str, site: TorchDistribution, holes: Tensor | None) -> Tensor:
+    """A latent site, whose ``infer["holes"]`` tells inference in which rows it matters."""
+    infer: Any = {} if holes is None else {"holes": holes}
+    return pyro.sample(name, site, infer=infer)
+
+
+def _deterministic(name: str, cell: Tensor) -> Tensor:
+    """``pyro.deterministic``, whose float32 zeros could not be summed out beside float64 terms."""
+    site = Delta(cell, validate_args=False).mask(cell.new_zeros((), dtype=torch.bool))
+    return pyro.sample(name, site, obs=cell, infer=as_deterministic())
+
+
+def _has_holes(values: Tensor) -> bool:
+    with ignore_jit_warnings():  # a trace keeps the sites of its first run in any case
+        return not all_true(~values.isnan())
+
+
+def _subsampled_plates() -> list[Any]:
+    return [plate for plate in get_plates() if plate.vectorized and plate.size != plate.full_size]
+
+
+def _subsample(values: Tensor) -> Tensor:
+    """The rows of the current subsample, if the values are those of a whole plate."""
+    for plate in _subsampled_plates():
+        if values.dim() >= -plate.dim and values.shape[plate.dim] == plate.full_size:
+            return pyro.subsample(values, event_dim=0)
+    return values
 
 
 def _checked_names(names: Sequence[str] | None, joint: Joint) -> tuple[str, ...]:

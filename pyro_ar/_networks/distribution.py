@@ -11,33 +11,49 @@ import torch
 from pyro.distributions import Delta, TorchDistribution
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from .. import _checks as checks
 from .._evidence import Evidence
 from .._inference.posterior import posterior
 from .._models.base import Autoregressive, from_chain
-from .._models.cell import CellDistribution, cell_value
+from .._models.cell import CellDistribution, Drawable, cell_value
 from .._models.sites import RowSites
+from .._models.supports import Standardized
 from .._variables import Noise
 from .chain import NetworkChain
 from .counterfactual import counterfactual
 from .node import FixedNode, Node, NodeFamily
+from .regression import RegressionNode
 from .soft import SoftNode, soft_node
 
 
 class NetworkSites(RowSites):
-    """A network's sites have plain supports, in whose coordinates users have saved guides."""
+    """A node's own site has a plain support, in whose coordinates users have saved guides."""
 
-    def distribution(self, column: int, earlier: dict[int, Tensor]) -> TorchDistribution:
-        conditional, shape = self.conditional(column, earlier)
-        node = cast(NetworkChain, self.joint.chains[0]).nodes[column]
+    def distribution(
+        self, column: int, conditional: Drawable, shape: torch.Size
+    ) -> TorchDistribution:
+        node = self._node(column)
         if isinstance(node, SoftNode) and isinstance(node.distribution, TorchDistributionMixin):
             return node.distribution.expand(shape)  # guides then see its own support
-        variable = self.schema.variables[column]
+        variable = self.variables[column]
         countless = variable.discrete and variable.states is None
         support = self.support(column) if countless else variable.support
-        return CellDistribution(self.label(column), variable, conditional, shape, support)
+        site = CellDistribution(self.label(column), variable, conditional, shape, support)
+        return site.startable(self.support(column))
+
+    def support(self, column: int) -> constraints.Constraint:
+        node = self._node(column)
+        variable = self.variables[column]
+        if not variable.discrete and isinstance(node, SoftNode):
+            return cast(constraints.Constraint, node.distribution.support)
+        if not variable.discrete and isinstance(node, RegressionNode):
+            return Standardized(variable.support, node.loc[..., 0], node.scale[..., 0])
+        return super().support(column)
+
+    def _node(self, column: int) -> Node:
+        return cast(NetworkChain, self.joint.chains[0]).nodes[column]
 
 
 class BayesianNetwork(Autoregressive):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._tensors import entry, log_sum, pick, widened
 from .conditional import Conditional, pooled
-from .families import Family, Interval
+from .families import GAUSSIAN, Family, Interval
 from .noise import Uniforms
 from .region import Region
 from .units import Units
@@ -189,7 +189,7 @@ class MixtureConditional(Conditional):
 def starting_components(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Locations and scales (K,) on evenly spaced quantiles of values (N,), or else of a normal."""
     levels = (torch.arange(count, dtype=z.dtype, device=z.device) + 0.5) / count
-    locations = torch.special.ndtri(levels)
+    locations = GAUSSIAN.deviate(levels)
     spread = 1.0
     if len(z) > 1:  # the normal part keeps components apart where quantiles tie
         spread = min(max(float(z.std()), NARROWEST_START), 1.0)

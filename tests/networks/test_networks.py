@@ -382,7 +382,7 @@ def network(edges=(), variables=None, **options):
         ("node 'a' was given 2, expected 0 or 1", lambda: network()().do({"a": 2})),
         (
             "node 'r' was given nan.*NanMasked",
-            lambda: network()().sample_sites(obs={"r": torch.tensor([0, nan])}),
+            lambda: network()().do({"r": torch.tensor([0, nan])}),
         ),
         (
             "node 'a' was given 3",
