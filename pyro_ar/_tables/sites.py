@@ -1,54 +1,145 @@
 """A table's columns as Pyro sites: finite ones to sum out, and smooth ones to move."""
 
-import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
-import pyro
 import torch
 from pyro.distributions import Categorical
 from torch import Tensor
 from torch.distributions import constraints
 
 from .._models.base import joint_of
-from .._models.cell import CellDistribution, position_among
-from .._models.joint import Joint
+from .._models.cell import Drawable, position_among
 from .._models.module import AutoregressiveModule, internals
 from .._models.parameters import drawing_from
-from .._models.sites import RowSites
-from .._models.supports import Standardized, Values, is_same
-from .._tensors import log_sum
+from .._models.sites import RowSites, sample_in_holes
+from .._models.supports import Standardized, Values
 from .._variables import Noise, Nominal, Units, Variable
 from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
-from .._variables.quantised.smoothed import smoothed, unrounded
+from .._variables.quantised.smoothed import NumberLine, PointMass, WithPoints, smoothed, unrounded
 from .reading.layout import Layout
+from .reading.rounding import constant_numbers
 
-_unrounded_modules: weakref.WeakKeyDictionary[Any, AutoregressiveModule]
-_unrounded_modules = weakref.WeakKeyDictionary()
+
+class ConstantValue(Values):
+    """The one number of a constant column, for which its code in ``encode``, 0, may stand."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return super().check(value) | (value == 0)
+
+
+class SiteColumns:
+    """A number with few values is a choice among them, and any other lies on a ``NumberLine``."""
+
+    def __init__(self, module: AutoregressiveModule, layout: Layout) -> None:
+        like = module.scale
+        self.twin = _unrounded(module)
+        self.constants = constant_numbers(layout)
+        self.listed: dict[int, Values] = {}
+        self.lines: dict[int, NumberLine] = {}
+        variables = list(module.variables)
+        for column, variable in enumerate(module.variables):
+            if column in self.constants:
+                self.listed[column] = ConstantValue(like.new_tensor([self.constants[column]]))
+            elif _has_many_values(variable):
+                self.lines[column] = NumberLine(variable)
+            elif isinstance(variable, Quantised):
+                places = torch.arange(variable.count, device=like.device)
+                self.listed[column] = Values(variable.statistics(like).grid.numbered(places))
+                variables[column] = Nominal(len(places))
+        self.variables = tuple(variables)
+
+
+_columns: weakref.WeakKeyDictionary[AutoregressiveModule, SiteColumns] = weakref.WeakKeyDictionary()
 
 
 def sample_table(
     module: AutoregressiveModule, layout: Layout, obs: Mapping[Any, Any] | None
 ) -> dict[Any, Tensor]:
     """Run a table's sites. Returns each cell by its column's name."""
-    if module not in _unrounded_modules:
-        _unrounded_modules[module] = _unrounded(module)
+    if module not in _columns:
+        _columns[module] = SiteColumns(module, layout)
     names = [str(name) for name in layout.modelled]
-    sites = TableSites(joint_of(_unrounded_modules[module]()), names, module)
+    sites = TableSites(_columns[module], names, Units(module.loc, module.scale))
     if isinstance(obs, Mapping):
         obs = {names[layout.position("obs", name)]: value for name, value in obs.items()}
     return dict(zip(layout.modelled, sites.sample(obs).values(), strict=True))
+
+
+class TableSites(RowSites):
+    """One run of a table's sites."""
+
+    def __init__(self, columns: SiteColumns, names: Sequence[str], units: Units) -> None:
+        super().__init__(joint_of(columns.twin()), names)
+        self.variables = columns.variables
+        self.units = units
+        self.constants = columns.constants
+        self.listed = columns.listed
+        self.lines = columns.lines
+
+    def conditional(self, column: int, earlier: dict[int, Tensor]) -> tuple[Drawable, torch.Size]:
+        codes = {k: torch.zeros_like(earlier[k]) for k in self.constants if k in earlier}
+        conditional: Any
+        conditional, shape = super().conditional(column, earlier | codes)
+        if column in self.lines:
+            line = self.lines[column]
+            sources = [source for source in line.variable.partners if source in earlier]
+            copies = {source: self._copy(source, earlier[source]) for source in sources}
+            return smoothed(line, conditional, copies), shape
+        if column in self.listed and column not in self.constants:
+            values = self.listed[column].values.reshape(-1, *[1] * len(shape))
+            return Softmax(conditional.log_mass_between(values, values).movedim(0, -1)), shape
+        return conditional, shape
+
+    def needs_helpers(self, conditional: Drawable) -> bool:
+        return isinstance(conditional, WithPoints)
+
+    def sample_helpers(
+        self, column: int, conditional: Drawable, shape: torch.Size, holes: Tensor | None
+    ) -> Tensor:
+        """A finite site says whether the cell is on a point, and otherwise it is the number."""
+        if not isinstance(conditional, WithPoints):
+            return super().sample_helpers(column, conditional, shape, holes)
+        logits = conditional.log_shares
+        if holes is not None:
+            logits = logits.where(holes.unsqueeze(-1), 0)
+        choice = Categorical(logits=logits).expand(shape)
+        point = sample_in_holes(self.helper_name(column, "point"), choice, holes)
+        number = super().sample_helpers(column, conditional.number, shape, holes)
+        return conditional.cell(torch.as_tensor(point, device=number.device), number)
+
+    def support(self, column: int) -> constraints.Constraint:
+        if column in self.lines:
+            units = self.units.column(column)
+            plain = constraints.interval(*self.variables[column].bounds)
+            return Standardized(plain, units.loc, units.scale)
+        return self.listed[column] if column in self.listed else super().support(column)
+
+    def checked(self, column: int, value: Any, validate: bool) -> Tensor:
+        if column in self.listed:
+            support = self.listed[column]
+            return support.values[position_among(self.label(column), support, value)]
+        value = super().checked(column, value, validate)
+        return self.lines[column].snapped(value)[0] if column in self.lines else value
+
+    def _copy(self, source: int, value: Tensor) -> PointMass:
+        if source in self.lines:
+            return PointMass(*self.lines[source].snapped(value))
+        return PointMass(value, torch.ones_like(value, dtype=torch.bool))
+
+
+def _has_many_values(variable: Variable) -> TypeGuard[Quantised]:
+    return isinstance(variable, Quantised) and variable.count > FEW
 
 
 def _unrounded(module: AutoregressiveModule) -> AutoregressiveModule:
     """The same weights, frozen, in a network that reads numbers without rounding them first."""
 
     def relaxed(variable: Variable) -> Variable:
-        has_many_values = isinstance(variable, Quantised) and variable.count > FEW
-        return unrounded(variable) if has_many_values else variable
+        return unrounded(variable) if _has_many_values(variable) else variable
 
     config = internals(module).config()
     if isinstance(variables := config.get("variables"), Mapping):
@@ -59,54 +150,3 @@ def _unrounded(module: AutoregressiveModule) -> AutoregressiveModule:
         twin = type(module)(**config).to(module.scale)
     twin.load_state_dict(module.state_dict(), assign=True)
     return twin.requires_grad_(False).eval()
-
-
-class TableSites(RowSites):
-    """The ``joint`` has the weights of the table's ``module``, and its types unrounded."""
-
-    def __init__(self, joint: Joint, names: Sequence[str], module: AutoregressiveModule) -> None:
-        super().__init__(joint, names)
-        self.variables = module.variables
-        self.units = Units(module.loc, module.scale)
-
-    def sample_cell(self, column: int, earlier: dict[int, Tensor], obs: Tensor | None) -> Tensor:
-        variable = self.variables[column]
-        if not isinstance(variable, Quantised):
-            return super().sample_cell(column, earlier, obs)
-        if variable.count > FEW:
-            return self._sample_number(column, variable, earlier, obs)
-        conditional, shape = self.conditional(column, earlier)
-        grid = variable.statistics(self.joint.like).grid
-        values = grid.numbered(torch.arange(variable.count, device=grid.low.device))
-        points = values.reshape(-1, *[1] * len(shape))
-        logits = conditional.log_mass_between(points, points).movedim(0, -1).expand(*shape, -1)
-        label, support = self.label(column), Values(values)
-        site = CellDistribution(label, Nominal(len(values)), Softmax(logits), shape, support)
-        value = pyro.sample(self.names[column], site, obs=obs)
-        return values[position_among(label, support, value)]
-
-    def _sample_number(
-        self, column: int, variable: Quantised, earlier: dict[int, Tensor], obs: Tensor | None
-    ) -> Tensor:
-        name = self.names[column]
-        conditional, shape = self.conditional(column, earlier)
-        copies = {source: earlier[source] for source in variable.partners if source in earlier}
-        parts = smoothed(variable, conditional, copies)
-        units = self.units.column(column)
-        support = Standardized(constraints.interval(*variable.bounds), units.loc, units.scale)
-        site = CellDistribution(self.label(column), variable, parts, shape, support)
-        site = site.startable(support)
-        if not parts.points:
-            return self.checked(column, pyro.sample(name, site, obs=obs), self.joint.validate)
-
-        if obs is not None:
-            matches = torch.broadcast_tensors(*(is_same(value, obs) for value in parts.points))
-            off_points = ~torch.stack(matches).any(0)
-            possible = torch.stack([off_points, *matches], -1)
-            pyro.factor(f"{name}_point", log_sum(parts.log_shares.where(possible, -math.inf), [-1]))
-            return pyro.sample(name, site.mask(off_points), obs=obs)
-        point = pyro.sample(f"{name}_point", Categorical(logits=parts.log_shares).expand(shape))
-        cell = self.checked(column, pyro.sample(name, site), self.joint.validate)
-        for k, value in enumerate(parts.points, 1):
-            cell = torch.where(torch.as_tensor(point, device=cell.device) == k, value, cell)
-        return cell

@@ -18,6 +18,7 @@ from pyro_ar._pyro.guides import prior_traces
 
 SAVED = Path(__file__).parents[1] / "saved"
 NUMBERS = ["grams", "price", "refund"]
+MOVED = ["grams", "price", "refund_unobserved"]
 
 
 def orders():
@@ -59,7 +60,7 @@ def test_the_cells_follow_the_table_unrounded_and_keep_their_point_masses(table)
     assert copied == pytest.approx((rows[:, 3] == rows[:, 4]).double().mean().item(), abs=0.025)
 
 
-@pytest.mark.parametrize("name", NUMBERS)
+@pytest.mark.parametrize("name", MOVED)
 def test_a_numbers_density_is_that_of_its_draws(table, name):
     site = poutine.trace(table.sample_sites).get_trace().nodes[name]["fn"]
     x = torch.linspace(site.support.lower_bound, site.support.upper_bound, 5001).double()
@@ -74,10 +75,10 @@ def test_nuts_gets_one_number_a_column_and_a_gradient_that_misses_no_step(table)
     # A step in the density would make the rise along a path differ from the slope's integral.
     t = torch.linspace(-1.5, 1.5, 501).double().requires_grad_()
     start, potential, _, _ = initialize_model(pyro.plate("path", len(t))(table.sample_sites))
-    assert {name: value.shape for name, value in start.items()} == dict.fromkeys(NUMBERS, t.shape)
-    (slope,) = torch.autograd.grad(potential(dict.fromkeys(NUMBERS, t)), t)
+    assert {name: value.shape for name, value in start.items()} == dict.fromkeys(MOVED, t.shape)
+    (slope,) = torch.autograd.grad(potential(dict.fromkeys(MOVED, t)), t)
     t = t.detach()
-    first, last = (potential(dict.fromkeys(NUMBERS, end.expand(501))) / 501 for end in t[::500])
+    first, last = (potential(dict.fromkeys(MOVED, end.expand(501))) / 501 for end in t[::500])
     assert_close(torch.trapezoid(slope, t), last - first, atol=0.02, rtol=0)
 
 
@@ -99,7 +100,7 @@ def test_auto_normal_finds_a_mass_in_grams_from_its_default_start(table):
 
     grams = table.module_().sample((5000,))[:, 2]
     exact = dist.Normal(grams, 150).log_prob(torch.tensor(4800.0)).softmax(0) @ grams
-    guide = infer.autoguide.AutoNormal(poutine.block(model, expose=NUMBERS))
+    guide = infer.autoguide.AutoNormal(poutine.block(model, expose=MOVED))
     elbo = infer.TraceEnum_ELBO(num_particles=8, vectorize_particles=True, max_plate_nesting=0)
     optimizer = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.95, "betas": (0.5, 0.9)})
     svi = infer.SVI(infer.config_enumerate(model), guide, optimizer, elbo)
@@ -129,7 +130,7 @@ def test_a_table_from_an_earlier_release(file):
         ({"weight": 1}, "weight"),
         ({7: 0.5}, r"'7' was given 0.5, expected one of \[0.1, 0.25, 2.0\]"),
         ({"size": "large"}, "'size' takes a number"),
-        ({"price": float("nan")}, "'price' was given nan"),
+        ({"price": float("inf")}, "'price' was given inf"),
     ],
 )
 def test_errors_name_the_column(table, obs, message):

@@ -1,9 +1,10 @@
-"""A quantised conditional as a few point masses and a smooth density, by kernel smoothing.
+"""A quantised conditional as a smooth density and a few point masses.
 
 NUTS and reparameterised guides follow gradients, which see neither a step nor a spike. So the
-rounding is dropped, and a logistic kernel stands for each small spike. The components on the rank
-scale, whose density steps at every knot, become a histogram with a kernel for each bin. The linear
-components, which carry the tight relations, stay as they are.
+rounding is dropped, a spline replaces the broken line of the rank scale, and a logistic kernel
+stands for each heap, which is a spike too small to keep as a point. Rounding a draw gives back
+the table's own distribution, but for what those kernels spread. A number that is one of the
+column's values is data, and scores the mass of its bin.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import entry, log_sum, pick
+from ..._tensors import constant, entry, log_sum, pick
 from ..families import LOGISTIC, Interval
 from ..mixture import Components
 from ..noise import Uniforms
@@ -24,44 +25,199 @@ from ..scales import FREQUENT
 from ..units import Units
 from .conditional import Parameters, QuantisedMixture
 from .grid import edges_between
+from .spline import Spline
+from .statistics import HAIR, Bins
 from .variable import Quantised
 
-BINS = 48  # evenly spaced in normal scores, which blurs by under a tenth of one
-KERNEL_SCALE = 0.35  # of the distance between kernels, at which a flat row of them ripples by 3%
+SHARP = 1 / 8  # of a bin: the scale of a kernel that keeps 96% of its mass in that bin
+NARROWEST = 1 / 200  # of a column's spread: the least scale of a kernel, which NUTS must step into
+BROAD = 0.35  # of the distance between kernels, at which a flat row of them ripples by 3%
+
+
+class Window(NamedTuple):
+    """Around some numbers (...): the bin of one that is a value, and otherwise a hair's breadth."""
+
+    x: Tensor
+    is_value: Tensor
+    bins: Bins  # before rounding, on both scales
+    length: Tensor  # which turns its mass into a score
+
+    def log_share(self, point: Tensor, scale: Tensor | float, exact: Tensor) -> Tensor:
+        """How much of a point's mass it holds: all or none if ``exact``, or else a kernel's."""
+        lower = (self.bins.start - point) / scale
+        width = self.bins.length / scale
+        blurred = LOGISTIC.log_mass(Interval(lower, lower + width, width))
+        return blurred.masked_fill(exact, -math.inf).masked_fill(self.x == point, 0)
+
+
+class NumberLine:
+    """The numbers from a column's lowest value to its highest, and its two scales along them.
+
+    Only half of each end's bin lies on the line, so that half is stretched over the whole bin.
+    """
+
+    def __init__(self, variable: Quantised) -> None:
+        self.variable = variable
+        self.wide = unrounded(variable)
+        knots = _knots(variable)
+        wide_knots = np.array([self.wide.low, *knots[1:-1], self.wide.high])
+        as_tensor = torch.from_numpy(wide_knots)
+        scores = self.wide.statistics(as_tensor).rank(as_tensor)[0].numpy()
+        self.to_wide = Spline.through(knots, wide_knots, np.ones_like(knots))
+        self.to_score = Spline.through(knots, scores)
+
+        self.kept = [k for k, share in enumerate(variable.shares) if share > FREQUENT]
+        self.heaped = [k for k, share in enumerate(variable.shares) if share <= FREQUENT]
+        self.heaps = np.array(variable.spikes)[self.heaped]
+        self.heap_scales = np.array([self._heap_scale(heap) for heap in self.heaps])
+        self.copy_scale = max(SHARP * variable.step, NARROWEST * variable.spread)
+
+    def snapped(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Numbers without rounding error, and whether each is one of the column's values.
+
+        That error is a few last bits, or exactly float32's. A latent never falls so close.
+        """
+        statistics = self.variable.statistics(x)
+        given = x.detach()
+        if self.variable.rounded:
+            nearest = statistics.grid.nearest(given)
+        elif self.variable.spikes:
+            nearest = statistics.spikes[(given[..., None] - statistics.spikes).abs().argmin(-1)]
+        else:
+            return x, torch.zeros_like(x, dtype=torch.bool)
+        error = nearest - given
+        is_value = error.abs() <= 4 * torch.finfo(x.dtype).eps * given.abs()
+        is_value = is_value | (given == nearest.float())
+        return x + error.where(is_value, 0), is_value
+
+    def window(self, x: Tensor) -> Window:
+        x, is_value = self.snapped(x)
+        given = x.detach()
+        edges = torch.stack(self.variable.statistics(x).grid.bins(given))
+        hair = HAIR * self.variable.spread
+        length = (edges[1] - edges[0]).where(is_value, 0).clamp(min=hair)
+        ends = x + (edges.clamp(*self.variable.bounds) - given).where(is_value, 0)
+        spans: list[Tensor] = []
+        for spline in (self.to_wide, self.to_score):
+            (start, end), (slope, _) = spline(ends)
+            spans += [start, (end - start).maximum(hair * slope)]
+        return Window(x, is_value, Bins(*spans), length)
+
+    def _heap_scale(self, heap: float) -> float:
+        """Within its own bin if that is wide enough, and otherwise out to the next spike."""
+        variable = self.variable
+        value = torch.tensor(heap, dtype=torch.float64, device="cpu")
+        start, end = variable.statistics(value).grid.bins(value)
+        sharp = SHARP * 2 * float(min(value - start, end - value))
+        if sharp >= NARROWEST * variable.spread:
+            return sharp
+        gaps = [abs(heap - spike) for spike in variable.spikes if spike != heap]
+        return BROAD * max(min([variable.spread / 2, *gaps]), variable.step)
 
 
 class Smoothed(NamedTuple):
-    """A batch (...) of conditionals. The components (..., C) are in network units."""
+    """A batch (...) of densities on a ``line``, of numbers that are on none of the points."""
 
-    points: list[Tensor]  # J values (...) that keep their mass
-    log_shares: Tensor  # (..., 1 + J), of the density and of each point
-    components: Components  # each cut to the range, with weights that sum to 1
+    line: NumberLine
     units: Units  # (...)
-    low: float
-    high: float
+    components: Components  # (2, C, ...), with each weight divided by its mass within the range
+    whole: Interval  # (2, 1, ...), the range on both scales
+    heap_weights: Tensor  # (J, ...), logs
 
     @property
     def like(self) -> Tensor:
-        return self.log_shares[..., 0]
+        return self.components.scales[0, 0]
 
     def log_prob(self, x: Tensor) -> Tensor:
         """Beyond the range it goes on as the uncut components do, so any reading can be scored."""
-        log_weights, locations, scales = self.components
-        distance = (self.units.standardize(x).unsqueeze(-1) - locations) / scales
-        log_densities = LOGISTIC.log_density(distance) - scales.log()
-        within = LOGISTIC.log_mass(self._range())
-        return log_sum(log_weights - within + log_densities, [-1]) - self.units.stretch(x).log()
+        window = self.window(x)
+        return self.log_mass(window) - window.length.log()
+
+    def window(self, x: Tensor) -> Window:
+        """With at least as many dimensions as the batch."""
+        return self.line.window(x[(None,) * (self.like.dim() - x.dim())])
+
+    def log_mass(self, window: Window) -> Tensor:
+        added = (None,) * (window.x.dim() - self.like.dim())
+        components = Components(*(part[:, :, *added] for part in self.components))
+        interval = components.measure(window.bins.on_both_scales(self.units, window.x.dtype))
+        log_masses = (components.log_weights + LOGISTIC.log_mass(interval)).flatten(0, 1)
+        if self.line.heaped:
+            heaps, within = self._heaps(window.x)
+            shares = window.log_share(heaps.locations, heaps.scales, window.is_value)
+            shares = shares - LOGISTIC.log_mass(within).where(~window.is_value, 0)
+            log_masses = torch.cat([log_masses, self.heap_weights[:, *added] + shares])
+        return log_masses.logsumexp(0)
 
     def draw(self, uniforms: Uniforms) -> Tensor:
-        """From the density."""
-        index = pick(self.components.log_weights, uniforms.choice)
-        within = Interval(*(entry(part, index) for part in self._range()))
-        _, location, scale = (entry(part, index) for part in self.components)
-        z = location + scale * LOGISTIC.draw_within(within, uniforms.place)
-        return self.units.restore(z).clamp(self.low, self.high)
+        # Each component is a logistic within an interval: the linear, the ranked, and the heaps.
+        within = self.components.measure(self.whole)
+        log_weights = self.components.log_weights + LOGISTIC.log_mass(within)
+        heaps, heap_ranges = self._heaps(self.like)
+        own = log_weights, *self.components[1:], *within
+        of_heaps = self.heap_weights, *heaps[1:], *heap_ranges
+        log_weights, *parts = (
+            torch.cat([a.flatten(0, 1), b.expand_as(self.heap_weights)]).movedim(0, -1)
+            for a, b in zip(own, of_heaps, strict=True)
+        )
+        index = pick(log_weights, uniforms.choice)
+        location, scale, *ends = (entry(part, index) for part in parts)
+        z = location + scale * LOGISTIC.draw_within(Interval(*ends), uniforms.place)
 
-    def _range(self) -> Interval:
-        return self.components.measure(_interval(self.units, self.low, self.high))
+        count = self.components.scales.shape[1]
+        linear = index < count
+        ranked = ~linear & (index < 2 * count)
+        x = self.line.to_wide.inverse(self.units.restore(z).where(linear, z))
+        return self.line.to_score.inverse(z).where(ranked, x).clamp(*self.line.variable.bounds)
+
+    def _heaps(self, like: Tensor) -> tuple[Components, Interval]:
+        """Their kernels (J, 1, ...) in the user's units, and the range in each one's own."""
+        line = self.line
+        shape = len(line.heaps), *[1] * like.dim()
+        places, scales = (constant(a, like).reshape(shape) for a in (line.heaps, line.heap_scales))
+        kernels = Components(self.heap_weights, places, scales)
+        low, high = constant(line.wide.bounds, like)
+        return kernels, kernels.measure(Interval(low, high, high - low))
+
+
+class PointMass(NamedTuple):
+    """A value (...) that a cell may hold exactly."""
+
+    value: Tensor
+    exact: Tensor  # False where it is an unrounded latent, which no observation would ever equal
+
+
+class WithPoints(NamedTuple):
+    """A batch (...) of cells, which hold either a smooth ``number`` or one of J ``points``."""
+
+    number: Smoothed
+    points: list[PointMass]  # the kept spikes, and then the copies
+    log_shares: Tensor  # (..., 1 + J), of the number and of each point
+
+    @property
+    def like(self) -> Tensor:
+        return self.number.like
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """A probability on a spike, and a density elsewhere. A kernel stands for a latent copy."""
+        line = self.number.line
+        window = self.number.window(x)
+        parts = [self.number.log_mass(window)]
+        parts += [window.log_share(value, line.copy_scale, exact) for value, exact in self.points]
+        log_mass = log_sum(self.log_shares + torch.stack(torch.broadcast_tensors(*parts), -1), [-1])
+        spikes = constant(np.array(line.variable.spikes)[line.kept], x)
+        on_spike = (window.x.unsqueeze(-1) == spikes).any(-1)
+        return log_mass - window.length.masked_fill(on_spike, 1).log()
+
+    def draw(self, uniforms: Uniforms) -> Tensor:
+        point = pick(self.log_shares, torch.rand_like(uniforms.choice))
+        return self.cell(point, self.number.draw(uniforms))
+
+    def cell(self, point: Tensor, number: Tensor) -> Tensor:
+        """The number where ``point`` is 0, and otherwise the point's value."""
+        for k, (value, _) in enumerate(self.points, 1):
+            number = value.where(point == k, number)
+        return number
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,88 +229,53 @@ def unrounded(variable: Quantised) -> Quantised:
     return dataclasses.replace(variable, low=low, high=high, step=0.0, listed=())
 
 
-def smoothed(variable: Quantised, conditional: Any, copies: Mapping[int, Tensor]) -> Smoothed:
+def smoothed(
+    line: NumberLine, conditional: Any, copies: Mapping[int, PointMass]
+) -> Smoothed | WithPoints:
     """From the conditional of the ``unrounded`` type, or the mean of some members' ones.
 
     ``copies`` are the values of those copy sources that come earlier, by column.
     """
-    wide = unrounded(variable)
-    units = conditional.units
+    variable = line.variable
     outputs = conditional.outputs
     if isinstance(conditional, QuantisedMixture):  # one member
         outputs = outputs.unsqueeze(-2)
-    outputs = outputs.expand(*conditional.like.shape, -1, -1).movedim(-1, 0)  # (O, ..., M)
+    outputs = outputs.expand(*conditional.like.shape, -1, -1).movedim((-1, -2), (0, 1))
     slots = len(variable.partners)
-    statistics = wide.statistics(outputs)
+    statistics = line.wide.statistics(outputs)
     values = statistics.points(outputs[:slots])
-    own = Parameters.of(statistics, values, outputs[slots:], units.unsqueeze(-1)).truncated()
-    members = math.log(outputs.shape[-1])
-    point_weights = log_sum(own.point_weights, [-1]) - members  # (P, ...)
-    linear, ranked = (
-        Components(*(part[scale].movedim(0, -1).flatten(-2) for part in own.components))
-        for scale in (0, 1)
-    )  # (..., M * K)
+    own = Parameters.of(statistics, values, outputs[slots:].contiguous(), conditional.units)
 
-    kernels = _kernels(variable)
-    edges = outputs.new_tensor(kernels.edges).reshape(-1, *[1] * ranked.scales.dim())
-    bins = ranked.measure(Interval(edges[:-1], edges[1:], edges.diff(dim=0)))
-    binned = log_sum(ranked.log_weights + LOGISTIC.log_mass(bins), [-1]) - members  # (BINS, ...)
-    uncut = LOGISTIC.log_mass(linear.measure(_interval(units, wide.low, wide.high)))
-    log_weights = torch.cat([binned, point_weights[kernels.spikes]]).movedim(0, -1)
-    log_weights = torch.cat([linear.log_weights + uncut - members, log_weights], -1)
-    total = log_sum(log_weights, [-1])
-
-    centres, widths = outputs.new_tensor(kernels.centres), outputs.new_tensor(kernels.widths)
-    by_kernel = units.unsqueeze(-1)
-    shape = *total.shape, -1
-    locations = by_kernel.standardize(centres).expand(shape)
-    scales = (KERNEL_SCALE * widths / by_kernel.stretch(centres)).expand(shape)
-    components = Components(
-        log_weights - total.unsqueeze(-1),
-        torch.cat([linear.locations, locations], -1),
-        torch.cat([linear.scales, scales], -1),
-    )
-
-    points = {k: outputs.new_tensor(variable.spikes[k]) for k in kernels.kept}
+    members = math.log(outputs.shape[1])
+    point_weights = log_sum(own.point_weights, [1]) - members  # (P, ...)
+    points = {k: PointMass(outputs.new_tensor(variable.spikes[k]), _EXACT) for k in line.kept}
     for k, source in enumerate(variable.partners, len(variable.spikes)):
         if source in copies:
-            points[k] = copies[source].clamp(*variable.bounds)
-    log_shares = torch.stack([total, *(point_weights[k] for k in points)], -1)
-    return Smoothed(list(points.values()), log_shares, components, units, *variable.bounds)
+            points[k] = copies[source]._replace(value=copies[source].value.clamp(*variable.bounds))
+
+    heap_weights = point_weights[line.heaped]
+    share: Any = 0.0
+    if points:
+        share = torch.cat([own.components.log_weights.flatten(0, 2) - members, heap_weights])
+        share = share.logsumexp(0)
+    log_weights, locations, scales = (part.flatten(1, 2) for part in own.truncated().components)
+    components = Components(log_weights - (members + share), locations, scales)
+    whole = Interval(*(end.squeeze(2) for end in own.whole))
+    number = Smoothed(line, conditional.units, components, whole, heap_weights - share)
+    if not points:
+        return number
+    log_shares = torch.stack([share, *(point_weights[k] for k in points)], -1)
+    return WithPoints(number, list(points.values()), log_shares)
 
 
-class _Kernels(NamedTuple):
-    """Those of the bins and then those of the small spikes, in the user's units."""
-
-    edges: np.ndarray  # (BINS + 1,), in normal scores
-    spikes: list[int]  # the small ones
-    kept: list[int]  # the others
-    centres: np.ndarray
-    widths: np.ndarray
+_EXACT = torch.tensor(True, device="cpu")
 
 
-@functools.lru_cache(maxsize=1024)
-def _kernels(variable: Quantised) -> _Kernels:
-    wide = unrounded(variable)
-    statistics = wide.statistics(torch.zeros((), dtype=torch.float64, device="cpu"))
-    whole = statistics.whole
-    lowest, highest = float(whole.ranked_start), float(whole.ranked_start + whole.ranked_length)
-    # A range may reach far beyond the data, where the outer bins take the mass but do not widen.
-    edges = np.linspace(max(lowest, wide.scores[0]), min(highest, wide.scores[-1]), BINS + 1)
-    numbers = np.interp(edges, wide.scores, wide.knots)
-    edges[[0, -1]] = lowest, highest
-
-    kept = [k for k, share in enumerate(variable.shares) if share > FREQUENT]
-    small = [k for k, share in enumerate(variable.shares) if share <= FREQUENT]
-    spikes = np.array(variable.spikes)
-    gaps = np.abs(spikes[small, None] - spikes)
-    gaps = np.where(gaps > 0, gaps, math.inf).min(-1, initial=variable.spread / 2)
-    centres = np.append((numbers[:-1] + numbers[1:]) / 2, spikes[small]).clip(*variable.bounds)
-    widths = np.append(np.diff(numbers), gaps).clip(min=variable.step)
-    return _Kernels(edges, small, kept, centres, widths)
-
-
-def _interval(units: Units, low: float, high: float) -> Interval:
-    """A range in network units (..., 1)."""
-    lower, upper = (units.standardize(units.loc.new_tensor(end))[..., None] for end in (low, high))
-    return Interval(lower, upper, upper - lower)
+def _knots(variable: Quantised) -> np.ndarray:
+    """The ends of the line, the inner edges of their bins, and the rank scale's knots between."""
+    low, high = variable.bounds
+    if variable.listed:
+        return np.array([low, *edges_between(variable.listed)[1:-1], high])
+    half = variable.step / 2
+    inner = [knot for knot in variable.knots if low + 1.5 * half < knot < high - 1.5 * half]
+    return np.unique([low, low + half, *inner, high - half, high])
