@@ -13,7 +13,6 @@ from .._variables import Noise
 from .._variables.variable import MAX_STATES
 from .exact.elimination import Eliminator
 from .exact.enumeration import Enumerator
-from .particles.solver import Sampler
 from .query import Query
 from .solver import Solver, solve
 
@@ -23,7 +22,7 @@ class LogMarginal(NamedTuple):
     estimated: bool  # whether any of it came from particles
 
 
-def evidence_solvers(sampler: Sampler, exact_states: int = MAX_STATES) -> list[Solver]:
+def evidence_solvers(sampler: Solver, exact_states: int = MAX_STATES) -> list[Solver]:
     """The solvers, in order, for when only the probability of the evidence is wanted."""
     return [Eliminator(marginals=False), Enumerator(exact_states, marginals=False), sampler]
 

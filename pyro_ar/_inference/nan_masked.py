@@ -1,6 +1,6 @@
 """``NanMasked``: the marginal likelihood as a distribution that Pyro can observe."""
 
-import warnings
+import inspect
 
 import torch
 from torch import Tensor
@@ -12,7 +12,14 @@ from .._models.base import Density, RowDistribution, joint_of
 from .._variables import Noise
 from .._variables.support import RowSupport
 from .marginal import evidence_solvers, log_marginal
+from .particles.importance import ImportanceSampler
 from .particles.solver import Sampler
+from .solver import Solver
+
+DETERMINISTIC_CALLERS = (
+    "pyro.infer.mcmc.",
+    "pyro.infer.autoguide.guides.AutoLaplaceApproximation.laplace_approximation",
+)
 
 
 class NanMasked(RowDistribution):
@@ -22,8 +29,9 @@ class NanMasked(RowDistribution):
 
     A row is exact if the unknowns that bear on its known cells have at most 4,096 joint values, or
     if a Bayesian network can eliminate them. Any other gets the log of an unbiased estimate, a
-    lower bound on average, with Fisher's identity for the gradient. That suits SVI but is silently
-    wrong under NUTS, HMC and Laplace, so it warns once. Cells must be missing at random.
+    lower bound on average, with Fisher's identity for the gradient. Under Pyro's MCMC and its
+    Laplace approximation the estimate reuses its random numbers, so that the same parameters always
+    get the same score. Cells must be missing at random.
 
     Args:
         d: Any model or ensemble of this library.
@@ -39,7 +47,6 @@ class NanMasked(RowDistribution):
         joint = joint_of(d)
         self.base_dist = d
         self.particles = checks.size("particles", particles, 0)
-        self._warned: set[bool] = set()  # shared with expanded copies
         super().__init__(joint.chains, joint.batch_shape, joint.validate)
 
     @constraints.dependent_property(event_dim=1)
@@ -60,12 +67,24 @@ class NanMasked(RowDistribution):
             cells = Cells(self._rows(value).to(joint.like.dtype))
         if joint.validate:
             joint.schema.check("value", cells.known, missing=True)
-        result = log_marginal(joint, cells, evidence_solvers(Sampler(self.particles)), Noise())
-        if result.estimated and not self._warned:
-            self._warned.add(True)
-            warnings.warn(
-                "NanMasked is estimating some rows, so log_prob is random. That suits SVI, but not "
-                "NUTS, HMC or Laplace; particles=0 raises instead.",
-                stacklevel=1,  # one location, so that Python shows it once for a whole SVI run
-            )
-        return result.log_prob
+        solver: Solver = Sampler(self.particles)
+        noise = Noise()
+        if self.particles and _must_repeat():
+            solver = ImportanceSampler(self.particles)
+            noise = Noise(0)
+        return log_marginal(joint, cells, evidence_solvers(solver), noise).log_prob
+
+
+def _must_repeat() -> bool:
+    """Whether Pyro's MCMC or its Laplace approximation is asking for the score.
+
+    Both score a trace after the model has run, when no handler is left to ask. Only the callers
+    tell them from SVI, which needs new random numbers in each step so that its errors cancel.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        if caller.startswith(DETERMINISTIC_CALLERS):
+            return True
+        frame = frame.f_back
+    return False

@@ -256,9 +256,8 @@ def test_evidence_can_be_observed_in_a_model_that_is_rendered():
         with pyro.plate("rows", 2):
             pyro.sample("x", ar.NanMasked(module(shift[None])), obs=evidence)
 
-    with pytest.warns(UserWarning, match="NanMasked is estimating"):
-        assert "shift -> x" in pyro.render_model(model).source
-        assert "shift" in pyro.infer.inspect.get_dependencies(model)["prior_dependencies"]["x"]
+    assert "shift -> x" in pyro.render_model(model).source
+    assert "shift" in pyro.infer.inspect.get_dependencies(model)["prior_dependencies"]["x"]
 
 
 def test_quantiles_at_0_and_1_are_the_ends_of_what_the_evidence_allows():

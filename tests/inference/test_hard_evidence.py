@@ -166,7 +166,6 @@ def test_sharp_evidence_on_every_kind_of_number(kind):
         assert (drawn < edge).float().mean().item() == pytest.approx(truth, abs=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:NanMasked is estimating")
 def test_tempered_estimates_are_unbiased():
     d, covariance = gaussian([[0, 0], [1, 0]], [1, 0.05])
     truth = torch.distributions.Normal(0, covariance[1, 1].sqrt()).log_prob(torch.tensor(1.0))

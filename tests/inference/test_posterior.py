@@ -1,7 +1,6 @@
 """Posteriors and NanMasked against brute force, quadrature and forward-backward."""
 
 import math
-import warnings
 
 import pyro
 import pytest
@@ -267,7 +266,6 @@ def test_bad_evidence():
         ar.posterior(build("rnade")(), torch.tensor([nan, 0, 0, 0]), particles=0)
 
 
-@pytest.mark.filterwarnings("ignore:NanMasked is estimating")
 def test_complete_and_empty_rows_and_finite_gradients(name):
     module = build(name)
     module.loc += 1e4 * torch.tensor([v.scaled for v in module.variables])
@@ -281,7 +279,6 @@ def test_complete_and_empty_rows_and_finite_gradients(name):
     assert all(t.grad.isfinite().all() for t in [x, *module.parameters()])
 
 
-@pytest.mark.filterwarnings("ignore:NanMasked is estimating")
 @pytest.mark.parametrize("unknowns", [10, 14])
 def test_the_marginal_and_its_gradient_against_brute_force(unknowns):
     module = randomize(ar.NADEModule(16, hidden=4), 0.5)
@@ -296,7 +293,6 @@ def test_the_marginal_and_its_gradient_against_brute_force(unknowns):
     )
 
 
-@pytest.mark.filterwarnings("ignore:NanMasked is estimating")
 def test_an_estimates_gradient_reaches_each_rows_own_context():
     module = randomize(ar.NADEModule(15, hidden=4, context_features=2), 0.5)
     context = torch.randn(2, 2, requires_grad=True)
@@ -311,7 +307,6 @@ def test_an_estimates_gradient_reaches_each_rows_own_context():
     assert_close(found, expected, atol=0.1, rtol=0)
 
 
-@pytest.mark.filterwarnings("ignore:NanMasked is estimating")
 def test_the_estimate_is_unbiased_even_with_few_particles():
     d = centred_chain(40)
     evidence = d.sample()
@@ -324,15 +319,9 @@ def test_the_estimate_is_unbiased_even_with_few_particles():
     assert errors.mean() < -0.02
 
 
-def test_nan_masked_warns_once_and_can_refuse_to_estimate():
+def test_nan_masked_can_refuse_to_estimate():
     d, x = build("rnade")(), torch.tensor([nan, 0, 0, 0])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        ar.NanMasked(d).log_prob(torch.tensor([0, nan, 0, 0]))  # trailing, so exact
-        assert not caught
-        for _ in range(3):
-            ar.NanMasked(d).log_prob(x)
-    assert ["NUTS" in str(w.message) for w in caught] == [True]
+    assert ar.NanMasked(d, particles=0).log_prob(torch.tensor([0, nan, 0, 0])).isfinite()
     with pytest.raises(ValueError, match="particles=0"):
         ar.NanMasked(d, particles=0).log_prob(x)
 

@@ -45,6 +45,11 @@ class Population:
         """(R,)."""
         return log_mean(self.log_weight)
 
+    def select(self, index: Tensor) -> "Population":
+        """That of some of the problems."""
+        state = self.state.select(index)
+        return Population(state, self.log_weight[:, index], self.ancestor[:, index])
+
     def resample(self, index: Tensor, parent: Tensor) -> None:
         """In some problems (r,), keep equally weighted copies of particles ``parent`` (P, r)."""
         self.state = self.state.updated(index, self.state.map(lambda part: part[parent, index]))

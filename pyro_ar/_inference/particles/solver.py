@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _checks as checks
-from ..._tensors import choose
+from ..._tensors import choose, precise
 from ..._variables import Noise
 from ..moments import tally
 from ..query import Query
@@ -132,15 +132,25 @@ class ParticleSolution(Solution):
         return self.found.x.numel() + 4 * self.found.ancestor.numel()
 
     def attach_gradient(self, memory: Tensor | None, noise: Noise) -> None:
-        """Fisher's identity: the gradient is the posterior mean of the completions' gradients."""
-        query = replace(self.query)  # without the models that it selected while gradients were off
+        """``differentiate`` by a few posterior draws, the first of which goes into ``memory``."""
+        query = self.query
         count = max(self.particles // 8, 1)  # a gradient costs several times as much as a particle
         drawn = self.draw(count, query.index, noise)
         if memory is not None:
             memory[query.rows] = drawn[0].where(self.log_evidence.isfinite()[:, None], math.nan)
+        self.differentiate(drawn)
+
+    def differentiate(self, drawn: Tensor) -> None:
+        """Give ``log_evidence`` its derivatives, from posterior draws (n, R, D).
+
+        The mean of p(draw) / its present value is the evidence over its present value. The
+        derivatives of its log are Fisher's identity for the gradient and Louis's for the Hessian.
+        """
+        query = replace(self.query)  # without the models that it selected while gradients were off
         x = query.cells.known.where(query.known, drawn)
-        joint = query.score(x, self.solved).sum(-1).mean(0)
-        self.log_evidence = self.log_evidence + (joint - joint.detach()).where(joint.isfinite(), 0)
+        joint = precise(query.score(x, self.solved).sum(-1))
+        change = (joint - joint.detach()).where(joint.isfinite(), 0)
+        self.log_evidence = self.log_evidence + change.exp().mean(0).log()
 
 
 def _move_until_effective(
