@@ -10,7 +10,6 @@ from ._models.fvsbn import FVSBN, FVSBNModule
 from ._models.nade import NADE, NADEModule
 from ._models.orderless import OrderlessNADE, OrderlessNADEModule
 from ._models.rnade import RNADE, RNADEModule
-from ._models.sequence import SequenceModule
 from ._networks.distribution import BayesianNetwork
 from ._networks.module import BayesianNetworkModule
 from ._pyro.fitting.fit import fit_guide
@@ -18,6 +17,7 @@ from ._pyro.guides.auto_nade import AutoNADE
 from ._pyro.objectives.elbo import LeaveOneOutELBO
 from ._pyro.register import register
 from ._search.learn import learn_edges
+from ._sequences import SequenceModule
 from ._storage import load, save
 from ._training.fit import fit
 from ._training.loop import FitResult

@@ -23,6 +23,7 @@ LAYERS = [
     "_models",
     "_inference",
     "_networks",
+    "_sequences",
     "_training",
     "_search",
     "_pyro",

@@ -21,8 +21,8 @@ from .._models.module import OPTIONAL, DensityModule, internals
 from .._models.nade import NADEModule
 from .._models.orderless import OrderlessNADEModule
 from .._models.rnade import RNADEModule
-from .._models.sequence import SequenceModule
 from .._networks.module import BayesianNetworkModule
+from .._sequences import SequenceModule
 from .._variables import Binary, Integer, Nominal, Real, Variable
 from .._variables.pooled import Pooled
 from .._variables.quantised import Quantised

@@ -18,7 +18,7 @@ from torch import nan
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._models.sequence import filtering, network
+from pyro_ar._sequences import filtering, network
 from pyro_ar._variables import Noise
 
 from ..reference import all_rows, brute_force, chi_square, nade_row

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ... import _checks as checks
-from ..._tensors import take
-from ..._variables import Noise
-from ..._variables.schema import unravel
-from ..._variables.support import support_of
-from ..._variables.variable import MAX_STATES
-from ..base import MAX_ENUMERATED, Density, make_picklable
-from ..inputs import require_finite
-from ..joint import Joint
-from ..series import present_steps
+from .. import _checks as checks
+from .._models.base import MAX_ENUMERATED, Density, make_picklable
+from .._models.inputs import require_finite
+from .._models.joint import Joint
+from .._models.series import present_steps
+from .._tensors import take
+from .._variables import Noise
+from .._variables.schema import unravel
+from .._variables.support import support_of
+from .._variables.variable import MAX_STATES
 from .filtering import mixed_in_turn
 from .network import Network, State, Stretch
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import _checks as checks
-from ..._chunks import chunk_size
-from ..._scan import runtime
-from ..._tensors import constant, linear
-from ..._variables import Noise, Schema
-from ..joint import Joint
-from ..nade_chain import NADEChain
-from ..parameters import shifted_bias
+from .. import _checks as checks
+from .._chunks import chunk_size
+from .._models.joint import Joint
+from .._models.nade_chain import NADEChain
+from .._models.parameters import shifted_bias
+from .._scan import runtime
+from .._tensors import constant, linear
+from .._variables import Noise, Schema
 from .differencing import Differencing, Past
 
 

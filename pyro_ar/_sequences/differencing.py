@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._tensors import take
-from ..._variables import Schema, Units
-from ..._variables.scales import Scale
-from .. import start
-from ..module import fit_units
+from .._models import start
+from .._models.module import fit_units
+from .._tensors import take
+from .._variables import Schema, Units
+from .._variables.scales import Scale
 
 ENOUGH_STARTS = 20  # first steps, whose deviation is then known to within about a sixth
 MARGIN = 2  # how far an input that does not drift is followed, over its range in training

@@ -7,17 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _checks as checks
-from ..._variables import Noise, Real, Schema, Units, Variable
-from ..._variables.orders import Order
-from .. import start
-from ..base import validating
-from ..inputs import require_context, require_finite
-from ..module import fit_units
-from ..nade_weights import NADEWeights, has_direct_by_default
-from ..objective import Objective
-from ..parameters import keeping_frozen
-from ..series import Series, SeriesModule, Windows, checked_series, checked_steps, present_steps
+from .. import _checks as checks
+from .._models import start
+from .._models.base import validating
+from .._models.inputs import require_context, require_finite
+from .._models.module import fit_units
+from .._models.nade_weights import NADEWeights, has_direct_by_default
+from .._models.objective import Objective
+from .._models.parameters import keeping_frozen
+from .._models.series import (
+    Series,
+    SeriesModule,
+    Windows,
+    checked_series,
+    checked_steps,
+    present_steps,
+)
+from .._variables import Noise, Real, Schema, Units, Variable
+from .._variables.orders import Order
 from .differencing import Differencing, Past
 from .distribution import RecurrentNADE
 from .filtering import filter_holes

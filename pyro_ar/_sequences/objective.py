@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from ... import _checks as checks
-from ..._variables import Noise
-from ..nade import NADEObjective
-from ..objective import Batch, Defaults, Marginal
-from ..series import Windows
+from .. import _checks as checks
+from .._models.nade import NADEObjective
+from .._models.objective import Batch, Defaults, Marginal
+from .._models.series import Windows
+from .._variables import Noise
 from .filtering import filter_holes
 from .network import Network, Stretch
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import log_sum
-from ..._variables import Noise
+from .._tensors import log_sum
+from .._variables import Noise
 from .network import Network, State, Stretch
 
 STRETCH = 64  # the most steps between resamplings, whose scores are held for every particle
