@@ -88,10 +88,11 @@ class TableColumn(ABC):
 
     def decode(self, x: np.ndarray) -> pd.Series:
         """Numbers (N,) as a series of the training dtype, or the nearest that has missing cells."""
-        cells = np.full(len(x), None)
-        known = ~np.isnan(x)
-        cells[known] = self.objects(x[known], self.dtype)
-        return values.to_dtype(cells, self.dtype)
+        index, distinct = pd.factorize(x, use_na_sentinel=False)
+        cells = np.full(len(distinct), None)
+        known = ~np.isnan(distinct)
+        cells[known] = self.objects(distinct[known], self.dtype)
+        return values.to_dtype(cells, self.dtype).take(index).reset_index(drop=True)
 
     def fill(self, series: pd.Series, x: np.ndarray) -> pd.Series:
         """The series, on a fresh index, with its missing cells taken from ``x`` (N,)."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._variables import Integer, Real, Variable
 from ..._variables.quantised import infer_quantised
-from ..._variables.quantised.nearest import drawable, meant, scorable
+from ..._variables.quantised.nearest import HUGE, drawable, meant, scorable
 from . import values
 from .column import ColumnDistribution, Limits, Reading, TableColumn, surprise
 
@@ -32,18 +32,41 @@ class Numbers(TableColumn):
         return to_floats(series)
 
     def encode(self, series: pd.Series) -> np.ndarray:
-        x = self.numbers(series)
-        require_within(self.name, x, self.variable)
-        if self.type.discrete:
-            require_within(self.name, x, Integer())
-        return x
+        return self.checked(self.numbers(series))
 
     def read(self, series: pd.Series) -> Reading:
-        """A number beyond the range counts as the end of the range."""
-        x = torch.from_numpy(self.numbers(series))
-        known = ~x.isnan()
-        nearest, penalty = scorable(self.variable, x.nan_to_num(), surprise(self.seen))
-        return Reading(nearest.where(known, x).numpy(), penalty.where(known, 0).numpy())
+        return self.scorable(self.numbers(series))
+
+    def checked(self, x: np.ndarray) -> np.ndarray:
+        """The ``numbers`` (N,), if the column's type can hold them."""
+        if not self._are_ordinary(x):
+            require_within(self.name, x, self.variable)
+            if self.type.discrete:
+                require_within(self.name, x, Integer())
+        return x
+
+    def scorable(self, x: np.ndarray) -> Reading:
+        """The ``numbers`` (N,), of which one beyond the range counts as the end of the range."""
+        if self._are_ordinary(x):
+            return Reading(x, np.zeros(len(x)))
+        cells = torch.from_numpy(x)
+        known = ~cells.isnan()
+        nearest, penalty = scorable(self.variable, cells.nan_to_num(), surprise(self.seen))
+        return Reading(nearest.where(known, cells).numpy(), penalty.where(known, 0).numpy())
+
+    def decode(self, x: np.ndarray) -> pd.Series:
+        if self.is_numeric and values.is_plain(self.dtype):
+            if self.dtype.kind == "f":
+                return pd.Series(self._rounded(x, self.dtype), dtype=self.dtype)
+            if not np.isnan(x).any():
+                return pd.Series(self._rounded(x, self.dtype).astype(self.dtype), copy=False)
+        return super().decode(x)
+
+    def fill(self, series: pd.Series, x: np.ndarray) -> pd.Series:
+        if self.is_numeric and series.dtype == np.float64:
+            cells = series.to_numpy()
+            return pd.Series(np.where(np.isnan(cells), self._rounded(x, series.dtype), cells))
+        return super().fill(series, x)
 
     def meant(self, x: np.ndarray) -> np.ndarray:
         return meant(self.variable, torch.from_numpy(x)).numpy()
@@ -57,11 +80,9 @@ class Numbers(TableColumn):
         return super().limits(cell)
 
     def objects(self, x: np.ndarray, dtype: Any) -> Sequence[Any] | np.ndarray:
-        limits = values.limits(dtype)
-        if limits is None and not self.type.discrete:
-            return x
-        whole = x.round().clip(*limits or (-math.inf, math.inf))
-        return np.fromiter(map(int, whole), object)
+        if self._is_whole(dtype):
+            return np.fromiter(map(int, self._rounded(x, dtype)), object)
+        return x
 
     def between(self, interval: pd.Interval) -> Limits:
         low, high = self.meant(self.numbers(self.series(interval.left, interval.right)))
@@ -84,6 +105,21 @@ class Numbers(TableColumn):
             parts.append(marginal.quantiles(levels))
         names = ["mean", "std", *(f"{100 * level:.10g}%" for level in levels)]
         return pd.DataFrame(torch.cat(parts, -1).numpy(force=True), columns=names)
+
+    def _are_ordinary(self, x: np.ndarray) -> bool:
+        """Whether each known number is within the range, and whole if the type is. Most are."""
+        low, high = self.variable.bounds
+        odd = (x < max(low, -HUGE)) | (x > min(high, HUGE))
+        return not (odd | (np.floor(x) < x) if self.type.discrete else odd).any()
+
+    def _is_whole(self, dtype: Any) -> bool:
+        return self.type.discrete or values.limits(dtype) is not None
+
+    def _rounded(self, x: np.ndarray, dtype: Any) -> np.ndarray:
+        """Numbers (N,) as floats that both the column's type and ``dtype`` can hold."""
+        if not self._is_whole(dtype):
+            return x
+        return x.round().clip(*values.limits(dtype) or (-math.inf, math.inf)) + 0.0  # never -0.0
 
 
 def fit_numbers(series: pd.Series, asked: Variable | str | None) -> Numbers:

@@ -9,10 +9,17 @@ import numpy as np
 import pandas as pd
 
 
+def is_plain(dtype: Any) -> bool:
+    """Whether it is one of NumPy's own dtypes for numbers, whose cells need not become objects."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "iuf" and dtype != np.float16
+
+
 def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Each cell's code (-1 if it is missing) and the distinct values, whatever the dtype."""
     try:
-        codes, values = pd.factorize(series.to_numpy(dtype=object))
+        codes, values = pd.factorize(
+            series.to_numpy(dtype=None if is_plain(series.dtype) else object)
+        )
     except TypeError:
         raise ValueError(
             f"column {series.name!r} holds lists or other containers; give each cell one value"

@@ -111,11 +111,11 @@ def _from_arrow(data: Any) -> pd.DataFrame:
 
 def _with_nan_as_missing(df: pd.DataFrame) -> pd.DataFrame:
     """Arrow's and pandas's nullable floats keep NaN apart from a missing cell; a table does not."""
-    df = df.copy(deep=False)
-    for place, dtype in enumerate(df.dtypes):
+    for place, dtype in enumerate(df.dtypes.tolist()):
         if dtype.kind == "f" and not isinstance(dtype, np.dtype):
             cells = df.iloc[:, place]
             nan = np.isnan(cells.to_numpy(dtype=float, na_value=0))
             if nan.any():
+                df = df.copy(deep=False)
                 df.isetitem(place, cells.mask(nan).array)
     return df

@@ -110,16 +110,25 @@ class Layout:
 
     def encode(self, df: pd.DataFrame) -> np.ndarray:
         """Rows (N, D), with NaN in the missing cells."""
-        return np.stack([column.encode(df[column.name]) for column in self.columns], -1)
+        cells = {k: own.checked(x) for k, own, x in self._plain_numbers(df)}
+        for k, column in enumerate(self.columns):
+            if k not in cells:
+                cells[k] = column.encode(df[column.name])
+        return np.stack([cells[k] for k in sorted(cells)], -1)
 
     def read(self, df: pd.DataFrame) -> Reading:
         """Rows (N, D) that the model can score, however novel their cells."""
-        readings = [column.read(df[column.name]) for column in self.columns]
-        return Reading(*(np.stack(parts, -1) for parts in zip(*readings, strict=True)))
+        readings = {k: own.scorable(x) for k, own, x in self._plain_numbers(df)}
+        for k, column in enumerate(self.columns):
+            if k not in readings:
+                readings[k] = column.read(df[column.name])
+        in_order = [readings[k] for k in sorted(readings)]
+        return Reading(*(np.stack(parts, -1) for parts in zip(*in_order, strict=True)))
 
     def decode(self, x: np.ndarray) -> pd.DataFrame:
         """Rows (N, D) as a frame of every training column, in which the ignored ones are empty."""
-        cells = {column.name: column.decode(x[:, k]) for k, column in enumerate(self.columns)}
+        by_column = zip(self.columns, np.ascontiguousarray(x.T), strict=True)
+        cells = {column.name: column.decode(own) for column, own in by_column}
         for column in self.left_out:
             cells[column.name] = values.to_dtype(np.full(len(x), None), column.dtype)
         frame = pd.concat([cells[name] for name in self.names], axis=1)
@@ -145,6 +154,23 @@ class Layout:
             Ignored(name, load_dtype(dtype), None, empty) for _, name, dtype, empty in ignored
         ]
         return cls(names, loaded, left_out)
+
+    def _plain_numbers(self, df: pd.DataFrame) -> list[tuple[int, Numbers, np.ndarray]]:
+        """The position, column and cells (N,) of those that NumPy holds as numbers.
+
+        They are taken at once: for a few rows, making a Series takes longer than reading it.
+        """
+        dtypes = df.dtypes.tolist()
+        found = [
+            (k, column, place)
+            for k, column in enumerate(self.columns)
+            if type(column) is Numbers
+            and values.is_plain(dtypes[place := df.columns.get_loc(column.name)])
+        ]
+        places = [place for *_, place in found]
+        chosen = df if places == list(range(len(dtypes))) else df.take(places, axis=1)
+        cells = np.array(chosen.to_numpy(dtype=float).T, order="C")
+        return [(k, column, own) for (k, column, _), own in zip(found, cells, strict=True)]
 
 
 def _infer(df: pd.DataFrame, name: Any, asked: Variable | str | None) -> TableColumn | Ignored:
