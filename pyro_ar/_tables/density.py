@@ -15,8 +15,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
 from .. import _checks as checks
-from .._models.inputs import checked_rows
-from .._models.module import AutoregressiveModule, internals
+from .._models.module import AutoregressiveModule
 from .._networks.module import BayesianNetworkModule
 from .._progress import shows_progress
 from .._variables import Noise, Variable
@@ -29,6 +28,7 @@ from .asking.sampling import RejectionSampler, Where
 from .columns import plain_data
 from .reading import frames
 from .reading.layout import Layout
+from .reading.rounding import rounded_rows
 from .report import TableReport, assess
 from .sites import sample_table
 from .training import Training
@@ -326,16 +326,18 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
     def sample_sites(self, obs: Mapping[Any, Any] | None = None) -> dict[Any, Tensor]:
         """Inside a Pyro model, make a scalar site for each column, named after it.
 
-        A label, or a number with at most 16 values, is a finite site. Any other number is a
-        continuous site within its range, unrounded. If one value fills much of such a column, or
-        it often copies another, a finite site ``<column>_point`` says whether the cell holds such
-        a value (1, 2, ...) or the continuous site's (0).
+        The site holds the cell. A label, or a number with at most 16 values, is a finite site. Any
+        other number is a continuous site within its range, which ``decode`` rounds. If one value
+        fills much of such a column, or it often copies another, its site is deterministic, and the
+        latents are ``<column>_point`` (finite) and ``<column>_unobserved`` (continuous).
 
         Args:
-            obs: The observed cells (...) of some columns, in the units of ``encode``.
+            obs: The observed cells (...) of some columns, in the units of ``encode``. NaN makes
+                that row's cell a latent. In a subsampled plate, give the whole column.
 
         Returns:
-            Each modelled column's cell (...), in the units of ``encode``.
+            Each modelled column's cell (...), in the units of ``encode``. A constant number is
+            itself.
         """
         check_is_fitted(self)
         return sample_table(self.module_, self._layout, obs)
@@ -346,10 +348,13 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return torch.from_numpy(self._layout.encode(frame))
 
     def decode(self, x: Tensor) -> pd.DataFrame:
-        """Rows (N, D) of ``module_`` as a frame with the training labels and dtypes."""
+        """Rows (N, D) of ``module_`` or ``sample_sites`` as a frame with the training dtypes.
+
+        An unrounded draw becomes the nearest value that its column can take. What ``encode`` gave
+        comes back as it was.
+        """
         check_is_fitted(self)
-        rows = checked_rows("x", x, internals(self.module_).schema, self.module_.scale)
-        return self._layout.decode(rows.numpy(force=True))
+        return self._layout.decode(rounded_rows(self._layout, self.module_, x))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
