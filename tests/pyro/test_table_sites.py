@@ -120,7 +120,8 @@ def test_auto_nade_draws_a_number_with_few_values_from_among_them(table, monkeyp
 def test_a_table_from_an_earlier_release(file):
     table = ar.load(file)
     cells, rows = drawn(table, 1000), table.module_().sample((1000,))
-    for found, expected in zip(cells.values(), rows.T, strict=True):
+    cells = table.encode(table.decode(torch.stack([*cells.values()], -1)))
+    for found, expected in zip(cells.T, rows.T, strict=True):
         assert abs(found.mean() - expected.mean()) <= 0.2 * expected.std()
 
 
