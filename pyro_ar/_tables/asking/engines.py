@@ -14,8 +14,11 @@ from ..._inference.marginal import evidence_solvers, log_marginal
 from ..._inference.particles.solver import Sampler
 from ..._inference.posterior import warn_of_low_ess
 from ..._models.base import Density, joint_of
+from ..._models.joint import Joint
+from ..._networks.chain import NetworkChain
 from ..._variables import Noise, Region
 from ..columns.column import ColumnDistribution
+from .blankets import Blanket
 
 Marginals = Callable[[int, Tensor], ColumnDistribution]  # of a column, in some of the rows
 
@@ -26,8 +29,8 @@ class Inference:
     Unknown cells are summed out, or estimated with particles.
     """
 
-    def __init__(self, d: Density, particles: int) -> None:
-        self.joint = joint_of(d)
+    def __init__(self, d: Density | Joint, particles: int) -> None:
+        self.joint = d if isinstance(d, Joint) else joint_of(d)
         self.particles = particles
 
     def scores(self, x: Tensor) -> Tensor:
@@ -50,11 +53,20 @@ class Inference:
 
     def given_others(self, x: Tensor) -> Tensor:
         terms = torch.zeros_like(x)
-        total = self.scores(x)
-        for column, known in enumerate(~x.isnan().T):
-            others = x[known]
+        pending = ~x.isnan()
+        if isinstance(chain := self.joint.chains[0], NetworkChain):
+            for column in range(x.shape[-1]):
+                blanket = Blanket.of(chain, x, column)
+                if (rows := pending[:, column] & blanket.is_known).any():
+                    terms[rows, column] = blanket.select(rows).log_prob()
+                    pending[rows, column] = False
+        total = x.new_zeros(len(x))
+        total[pending.any(-1)] = self.scores(x[pending.any(-1)])
+        for column in pending.any(0).nonzero()[:, 0].tolist():
+            rows = pending[:, column]
+            others = x[rows]
             others[:, column] = math.nan
-            terms[known, column] = total[known] - self.scores(others)
+            terms[rows, column] = total[rows] - self.scores(others)
         return terms
 
     def marginals(self, cells: Cells, careful: bool) -> Marginals:
@@ -100,3 +112,7 @@ class Inferred:
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         wanted = self.mixture.centre.new_tensor(levels)
         return quantiles.quantiles(self.mixture, self.column, wanted)[self.rows]
+
+    def cdf(self, x: Tensor) -> Tensor:
+        """At values (P, N), for all the posterior's rows."""
+        return quantiles.cdf(self.mixture, self.column, x)

@@ -5,17 +5,19 @@ evenly over the levels that it covers (Czado, Gneiting and Held 2009).
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.special import digamma
+from torch import Tensor
 
 from ..._evidence import Cells
-from ..._inference.answers import quantiles
-from ..._variables import Conditional
+from ..._models.joint import Joint
+from ..._networks.chain import NetworkChain
 from ..asking.answers import Answers
-from ..asking.engines import Inference, Inferred
+from ..asking.blankets import Blanket
+from ..asking.engines import Inference
 from ..columns.column import TableColumn, surprise
 
 LEVELS = np.linspace(0, 1, 21)  # which include the ends of the 90% interval
@@ -46,7 +48,6 @@ def predict(answers: Answers, x: np.ndarray, k: int, cells: np.ndarray) -> Predi
     if not known.any():
         return Predictions(0, math.nan, math.nan, below)
     x, cells = x[known], column.meant(cells[known])
-    x[:, k] = math.nan
     if column.variable.scaled:
         start, bins = _bins(cells, MAX_NETWORK_BINS if is_network(answers) else MAX_BINS)
         points = np.stack([start, bins, np.nextafter(cells, -math.inf), cells])
@@ -62,8 +63,8 @@ def predict(answers: Answers, x: np.ndarray, k: int, cells: np.ndarray) -> Predi
 
 
 def is_network(answers: Answers) -> bool:
-    """Whether a cell with known children takes particles."""
-    return isinstance(answers.engine, Inference)
+    """Whether the table has edges, so that a cell's children weigh its conditional."""
+    return isinstance(answers.engine.joint.chains[0], NetworkChain)
 
 
 def _bins(cells: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -94,19 +95,34 @@ def _shares_below(under: np.ndarray, up_to: np.ndarray) -> np.ndarray:
 
 @torch.no_grad()
 def _evaluate(answers: Answers, x: np.ndarray, k: int, points: np.ndarray) -> np.ndarray:
-    """At points (P, N), the CDF of each row's unknown number ``k``, or the mass of its label."""
+    """At points (P, N), the CDF of number ``k`` given the rest of each row, or a label's mass."""
     rows = torch.from_numpy(x).to(answers.like).split(answers.chunk)
     parts = torch.from_numpy(points).to(answers.like).split(answers.chunk, -1)
-    results = []
-    for known, own in zip(rows, parts, strict=True):
-        marginals = answers.engine.marginals(Cells(known), careful=False)
-        marginal = marginals(k, torch.ones_like(own[0], dtype=torch.bool))
-        if not answers.columns[k].variable.scaled:
-            probs = marginal.probs().T
-            results.append(probs.gather(0, own.long().clamp(min=0)) * (own >= 0))
-        elif isinstance(marginal, Inferred):
-            results.append(quantiles.cdf(marginal.mixture, k, own))
-        else:
-            assert isinstance(marginal, Conditional)
-            results.append(marginal.cdf(own))
+    evaluate = _by_blanket if is_network(answers) else _by_engine
+    results = [
+        evaluate(answers.engine, own, k, part) for own, part in zip(rows, parts, strict=True)
+    ]
     return torch.cat(results, -1).numpy(force=True)
+
+
+def _by_engine(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
+    others = x.clone()
+    others[:, k] = math.nan
+    every_row = torch.ones_like(points[0], dtype=torch.bool)
+    marginal = engine.marginals(Cells(others), careful=False)(k, every_row)
+    if engine.joint.schema.scaled[k]:
+        return marginal.cdf(points)
+    return marginal.probs().T.gather(0, points.long().clamp(min=0)) * (points >= 0)
+
+
+def _by_blanket(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
+    blanket = Blanket.of(engine.joint.chains[0], x, k)
+    known = blanket.is_known
+    result = torch.empty_like(points)
+    if known.any():
+        result[:, known] = blanket.select(known).masses(points[:, known])
+    if not known.all():
+        chain, cells, place = blanket.select(~known).subnetwork()
+        local = Inference(Joint((chain,), cells.shape[:1], validate=False), engine.particles)
+        result[:, ~known] = _by_engine(local, cells, place, points[:, ~known]).to(result)
+    return result
