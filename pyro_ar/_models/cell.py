@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -14,30 +14,31 @@ from .. import _checks as checks
 from .._tensors import widened
 from .._variables import Conditional, Noise, Uniforms, Variable
 from . import handlers
+from .deferred import Deferred, Drawable
 from .supports import Values
 
 MISSING_HINT = "; NanMasked, posterior and the obs of sample_sites take missing cells"
 
 
-class Drawable(Protocol):
-    """The part of a ``Conditional`` that a Pyro site needs."""
+class OnValues(NamedTuple):
+    """A few numbers, whose positions follow a conditional."""
+
+    support: Values
+    positions: Drawable
 
     @property
     def like(self) -> Tensor:
-        """A tensor with the dtype and device of the values."""
+        return self.positions.like
 
     def log_prob(self, x: Tensor) -> Tensor:
-        """The log of the mass or of the density at ``x``."""
+        return self.positions.log_prob(self.support.index(x).to(x.dtype))
 
     def draw(self, uniforms: Uniforms) -> Tensor:
-        """Turn noise into a value."""
+        return self.support.values[self.positions.draw(uniforms).long()]
 
 
 class CellDistribution(TorchDistribution):
-    """A scalar distribution in the user's units. ``label`` is how errors name the cell.
-
-    If the ``support`` is some ``Values``, the conditional is over their positions.
-    """
+    """A scalar distribution in the user's units. ``label`` is how errors name the cell."""
 
     arg_constraints: ClassVar = {}
 
@@ -98,11 +99,11 @@ class CellDistribution(TorchDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         like = self._like.new_empty((*sample_shape, *self._whole_shape))
         drawn = self._conditional.draw(Noise().uniforms(like)).detach()
-        return self._values_of(self._unenumerated(drawn, len(sample_shape)))
+        return self._unenumerated(drawn, len(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         if isinstance(self._support, Values):
-            value = position_among(self._label, self._support, value).to(self._like.dtype)
+            value = listed_value(self._label, self._support, value, self._validate_args)
         else:
             value = cell_value(self._label, self._variable, value, self._like, self._validate_args)
         shape = self._shape_with(value)
@@ -119,7 +120,10 @@ class CellDistribution(TorchDistribution):
         return self._complete().icdf(q).expand(shape)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        values = self._values_of(self._variable.values(self._like))
+        if isinstance(self._support, Values):
+            values = self._support.values
+        else:
+            values = self._variable.values(self._like)
         values = values.reshape(-1, *[1] * len(self.batch_shape))
         return values.expand(-1, *self.batch_shape) if expand else values
 
@@ -130,12 +134,11 @@ class CellDistribution(TorchDistribution):
 
     def _complete(self) -> Conditional:
         """The conditional, if it has moments and quantiles. Pyro's starts catch the error."""
-        if isinstance(self._support, Values) or not isinstance(self._conditional, Conditional):
+        own = self._conditional
+        conditional = own.resolved() if isinstance(own, Deferred) else own
+        if not isinstance(conditional, Conditional):
             raise NotImplementedError(f"{self._label} has only log_prob and sample")
-        return self._conditional
-
-    def _values_of(self, drawn: Tensor) -> Tensor:
-        return self._support.values[drawn.long()] if isinstance(self._support, Values) else drawn
+        return conditional
 
     @property
     def _whole_shape(self) -> torch.Size:
@@ -164,15 +167,15 @@ def cell_value(
     return value
 
 
-def position_among(label: str, support: Values, value: Any) -> Tensor:
-    """Which of a few numbers a user's value stands for."""
+def listed_value(label: str, support: Values, value: Any, validate: bool = True) -> Tensor:
+    """A user's number or tensor for a cell that takes one of a few numbers."""
     value = as_number(label, value, support.values)
-    if not checks.holds(valid := support.check(value)):
+    if validate and not checks.holds(valid := support.check(value)):
         raise ValueError(
             f"{label} was given {value[~valid][0].item():.9g}, expected one of "
             f"{support.values.tolist()}"
         )
-    return support.index(value)
+    return value
 
 
 def as_number(label: str, value: Any, like: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from torch.distributions import biject_to, constraints
 
 from .._variables import Uniforms, Units, Variable
 from .._variables.families import GAUSSIAN
-from .cell import Drawable
+from .cell import OnValues
+from .deferred import Drawable
+from .supports import Values
 
 
 class Padded(NamedTuple):
@@ -58,4 +60,5 @@ def pseudo_prior(
         return StandardCoordinates(support, like)
     with torch.no_grad():
         fixed = Units(units.loc.mean(), units.scale.mean())
-    return variable.conditional(variable.start(like.new_zeros(0)), fixed)
+    start = variable.conditional(variable.start(like.new_zeros(0)), fixed)
+    return OnValues(support, start) if isinstance(support, Values) else start

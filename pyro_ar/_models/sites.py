@@ -5,39 +5,35 @@ not, that site is deterministic, and two helper sites carry the density, as with
 ``obs_mask``: ``<name>_unobserved`` in the holes and ``<name>_observed`` elsewhere.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta, TorchDistribution
-from pyro.poutine.runtime import get_plates
-from pyro.util import ignore_jit_warnings
 from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._pyro_internals import as_deterministic
 from .._tensors import constant
-from .._torch_internals import all_true
 from . import handlers
 from .any_order import AnyOrderChain
-from .cell import CellDistribution, Drawable, as_number, cell_value
+from .cell import CellDistribution, as_number, cell_value
+from .deferred import Cached, Deferred, Drawable, Terms
 from .joint import Joint
+from .observations import Observation, has_holes, subsampled_plates
 from .padding import Padded, pseudo_prior
 from .supports import Codes, Counts, Standardized
 
 # Of the earlier labels, whose every combination costs a row of each later pass through a network.
 MAX_COMBINATIONS = 2**16
+PASS_COST = 256  # cells that take as long to work out as a pass takes to set up
 
-
-class Observation(NamedTuple):
-    """A column's observed cells (...)."""
-
-    values: Tensor  # NaN in the holes
-    holes: Tensor | None = None  # None unless the column needs a latent site
+ByColumn = dict[int, Tensor]  # the values (...) of some columns, in the model's order
 
 
 class RowSites:
@@ -47,56 +43,77 @@ class RowSites:
         self.joint = joint
         self.schema = joint.schema
         self.variables = joint.schema.variables  # as the sites have them
-        self.units = joint.chains[0].units
         self.names = _checked_names(names, joint)
+        chain, *others = joint.chains
+        self.units = chain.units
+        self._factors = None if others else chain.factors
+        # Whether the model can work out one column's conditional and spare the others.
+        self._predicts = isinstance(chain, AnyOrderChain) and not others and chain.evidence is None
 
     def sample(self, obs: Mapping[str, Any] | None) -> dict[str, Tensor]:
         """Run the sites in the model's order. Returns the values in column order."""
         observed = self._settled() | self._observed(obs)
         self.joint.refuse_nan()
-        values: dict[int, Tensor] = {}
+        like = self.joint.like.new_zeros(())  # a trace should not keep a weight
+        cells: ByColumn = {}
+        conditionals: dict[int, Deferred] = {}
         for column in self.schema.order.tolist():
-            values[column] = self._sample_cell(column, values, observed.get(column))
-        return {name: values[column] for column, name in enumerate(self.names)}
+            compute = functools.partial(self.conditional, column, dict(cells))
+            conditionals[column] = Deferred(compute, self._shape(column, cells), like)
+            cells[column] = self._sample_cell(column, conditionals[column], observed.get(column))
+        if self._is_one_pass(cells, conditionals):
+            terms = Cached(functools.partial(self.terms, cells))
+            for column, conditional in conditionals.items():
+                conditional.score_by(terms, column, cells[column])
+        return {name: cells[column] for column, name in enumerate(self.names)}
 
-    def conditional(self, column: int, earlier: dict[int, Tensor]) -> tuple[Drawable, torch.Size]:
-        """A column's conditional, which gradients pass through, and its batch shape."""
-        chain, *others = self.joint.chains
-        if chain.factors and not others:
-            factor = chain.factors[column]
-            parents = [earlier[parent] for parent in factor.parents]
-            return factor.conditional(parents), self._shape_with(column, parents)
-        shape = self._shape_with(column, list(earlier.values()))
-        self._refuse_long_enumeration(column, shape)
-        cells = [earlier.get(k, typical) for k, typical in enumerate(chain.typical.unbind(-1))]
-        x = torch.stack(torch.broadcast_tensors(*cells), -1)
-        if isinstance(chain, AnyOrderChain) and not others and chain.evidence is None:
+    def conditional(self, column: int, earlier: ByColumn) -> Drawable:
+        """A column's conditional, which gradients pass through."""
+        if self._factors:
+            factor = self._factors[column]
+            return factor.conditional([earlier[parent] for parent in factor.parents])
+        x = self.rows(earlier)
+        if self._predicts:
             shown = constant(self.schema.rank < self.schema.rank[column], x)
-            return chain.predict(x, shown, column), shape  # which spares the other columns
-        return self.joint.conditional(x, column), shape
+            return cast(AnyOrderChain, self.joint.chains[0]).predict(x, shown, column)
+        return self.joint.conditional(x, column)
 
-    def distribution(
-        self, column: int, conditional: Drawable, shape: torch.Size
-    ) -> TorchDistribution:
+    def terms(self, cells: ByColumn) -> Terms:
+        """Every cell's log-probability given the earlier ones, from one pass."""
+        unchecked = self.joint._replace(validate=False)
+        return unchecked.log_conditionals(self.rows(cells)).unbind(-1).__getitem__
+
+    def rows(self, cells: ByColumn) -> Tensor:
+        """Rows (..., D) for the model, with a harmless value in each other column."""
+        if len(cells) < len(self.schema):
+            cells = dict(enumerate(self.joint.chains[0].typical.unbind(-1))) | cells
+        return torch.stack(torch.broadcast_tensors(*(cells[k] for k in sorted(cells))), -1)
+
+    def distribution(self, column: int, conditional: Deferred) -> TorchDistribution:
         """The distribution of a column's cell, at its own site or where it is observed."""
-        return self._site(column, conditional, shape)
+        return self._site(column, conditional, conditional.shape)
 
-    def needs_helpers(self, conditional: Drawable) -> bool:
+    def needs_helpers(self, column: int) -> bool:
         """Whether a cell that no row knows is made of helper sites."""
         return False
 
-    def sample_helpers(
+    def sample_helpers(self, column: int, conditional: Deferred, holes: Tensor | None) -> Tensor:
+        """Run the latent sites behind a cell. Outside any ``holes`` the result means nothing."""
+        return self.sample_unobserved(column, conditional, conditional.shape, holes)
+
+    def sample_unobserved(
         self, column: int, conditional: Drawable, shape: torch.Size, holes: Tensor | None
     ) -> Tensor:
-        """Run the latent sites behind a cell. Outside any ``holes`` the result means nothing."""
+        """Run the site ``<name>_unobserved``, which follows ``conditional`` in any ``holes``."""
         if holes is not None:
+            shape = checks.broadcast(f"{self.label(column)} and its obs", shape, holes.shape)
             units = self.units.column(column)
             like = conditional.like
             padding = pseudo_prior(self.variables[column], self.support(column), units, like)
             conditional = Padded(conditional, holes, padding)
         site = self._site(column, conditional, shape)
         value = sample_in_holes(self.helper_name(column, "unobserved"), site, holes)
-        return self.checked(column, value, self.joint.validate)
+        return as_number(self.label(column), value, conditional.like)
 
     def support(self, column: int) -> constraints.Constraint:
         """A column's support, which tells Pyro's algorithms how to move it or why they cannot."""
@@ -125,31 +142,44 @@ class RowSites:
             name += "_"
         return name
 
-    def _sample_cell(
-        self, column: int, earlier: dict[int, Tensor], obs: Observation | None
-    ) -> Tensor:
-        """Run one column's sites, given the values of the earlier columns."""
+    def _sample_cell(self, column: int, conditional: Deferred, obs: Observation | None) -> Tensor:
+        """Run one column's sites."""
         name = self.names[column]
-        conditional, shape = self.conditional(column, earlier)
-        site = self.distribution(column, conditional, shape)
+        site = self.distribution(column, conditional)
         if obs is not None and obs.holes is None and self._is_guided(column, site):
             obs = Observation(obs.values, obs.values.isnan())
 
-        whole = not self.needs_helpers(conditional) if obs is None else obs.holes is None
+        whole = not self.needs_helpers(column) if obs is None else obs.holes is None
         if whole or self._is_conditioned(column, site):
             value = pyro.sample(name, site, obs=None if obs is None else obs.values)
+            conditional.holds(value)
         elif obs is None or obs.holes is None:
-            cell = self.sample_helpers(column, conditional, shape, None)
-            value = _deterministic(name, cell)
+            value = _deterministic(name, self.sample_helpers(column, conditional, None))
         else:
-            shape = checks.broadcast(f"{self.label(column)} and its obs", shape, obs.holes.shape)
-            latent = self.sample_helpers(column, conditional, shape, obs.holes)
+            latent = self.sample_helpers(column, conditional, obs.holes)
             cell = latent.where(obs.holes, obs.values)
             with poutine.mask(mask=~obs.holes):  # type: ignore[call-overload]
                 pyro.sample(self.helper_name(column, "observed"), site, obs=cell)
             value = _deterministic(name, cell)
+            if value is cell:  # unless pyro.do has cut it off from its sites
+                conditional.holds(latent, cell)
         # pyro.condition and pyro.do bring values that nothing has checked yet.
         return self.checked(column, value, self.joint.validate)
+
+    def _is_one_pass(self, cells: ByColumn, conditionals: dict[int, Deferred]) -> bool:
+        """Whether one pass can score all the cells, and costs less than a pass for each.
+
+        A graph's factors and an ensemble's blend gain nothing. Pyro follows dependencies with a
+        subclass of tensors, and would see each term depend on the later cells too.
+        """
+        tracked = any(type(cell) is not Tensor for cell in cells.values())
+        if self._factors or len(self.joint.chains) > 1 or tracked:
+            return False
+        shapes = [cell.shape for cell in cells.values()]
+        rows = checks.broadcast("the cells", self.joint.batch_shape, *shapes).numel()
+        columns = 1 if self._predicts else len(cells)  # that the pass for one site works out
+        by_site = sum(PASS_COST + columns * own.shape.numel() for own in conditionals.values())
+        return len(cells) * rows <= by_site
 
     def _site(self, column: int, conditional: Drawable, shape: torch.Size) -> CellDistribution:
         support = self.support(column)
@@ -169,7 +199,7 @@ class RowSites:
     def _is_guided(self, column: int, site: TorchDistribution) -> bool:
         """Whether a guide draws the column's holes, of which this subsample has none."""
         helper = self.helper_name(column, "unobserved")
-        return bool(_subsampled_plates()) and bool(handlers.supplier(helper, site, observed=False))
+        return bool(subsampled_plates()) and bool(handlers.supplier(helper, site, observed=False))
 
     def _observed(self, obs: Mapping[str, Any] | None) -> dict[int, Observation]:
         if obs is None:
@@ -180,17 +210,10 @@ class RowSites:
         return {c: self._observation(c, value) for c, value in given.items() if value is not None}
 
     def _observation(self, column: int, value: Any) -> Observation:
-        """A whole column decides the sites, so that they are the same in each of its subsamples."""
         values = as_number(self.label(column), value, self.joint.like)
-        if _has_holes(values):
+        if has_holes(values):
             values = self._fixed_cells()[..., column].where(values.isnan(), values)
-        has_holes = _has_holes(values)
-        values = _subsample(values)
-        if not has_holes:
-            return Observation(self.checked(column, values, True))
-        holes = values.isnan()
-        known = self.checked(column, values[~holes], True)
-        return Observation(values.masked_scatter(~holes, known), holes)
+        return Observation.of(values, functools.partial(self.checked, column, validate=True))
 
     def _column(self, key: Any) -> int:
         if not isinstance(key, str) or self.names == self.schema.names:
@@ -214,10 +237,15 @@ class RowSites:
         blank = chain.like.new_full((len(self.schema),), math.nan)
         return blank if others else chain.settle(blank)
 
-    def _shape_with(self, column: int, values: list[Tensor]) -> torch.Size:
-        shapes = [value.shape for value in values]
+    def _shape(self, column: int, earlier: ByColumn) -> torch.Size:
+        """The batch shape of a column's conditional."""
+        factors = self._factors
+        shapes = [earlier[k].shape for k in (factors[column].parents if factors else earlier)]
         what = f"the parents of {self.names[column]!r}"
-        return checks.broadcast(what, self.joint.batch_shape, *shapes)
+        shape = checks.broadcast(what, self.joint.batch_shape, *shapes)
+        if not factors:
+            self._refuse_long_enumeration(column, shape)
+        return shape
 
     def _refuse_long_enumeration(self, column: int, shape: torch.Size) -> None:
         combinations = math.prod(shape[dim] for dim in handlers.enumerated_dims(shape))
@@ -239,23 +267,6 @@ def _deterministic(name: str, cell: Tensor) -> Tensor:
     """``pyro.deterministic``, whose float32 zeros could not be summed out beside float64 terms."""
     site = Delta(cell, validate_args=False).mask(cell.new_zeros((), dtype=torch.bool))
     return pyro.sample(name, site, obs=cell, infer=as_deterministic())
-
-
-def _has_holes(values: Tensor) -> bool:
-    with ignore_jit_warnings():  # a trace keeps the sites of its first run in any case
-        return not all_true(~values.isnan())
-
-
-def _subsampled_plates() -> list[Any]:
-    return [plate for plate in get_plates() if plate.vectorized and plate.size != plate.full_size]
-
-
-def _subsample(values: Tensor) -> Tensor:
-    """The rows of the current subsample, if the values are those of a whole plate."""
-    for plate in _subsampled_plates():
-        if values.dim() >= -plate.dim and values.shape[plate.dim] == plate.full_size:
-            return pyro.subsample(values, event_dim=0)
-    return values
 
 
 def _checked_names(names: Sequence[str] | None, joint: Joint) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ class Values(constraints.Constraint):
         return is_same(self.values[self.index(value)], value)
 
 
-def is_same(a: Tensor, b: Tensor) -> Tensor:
+def is_same(a: Tensor, b: Tensor | float) -> Tensor:
     """Whether numbers are equal but for the rounding of float32, in which a user may give one."""
     return (a - b).abs() <= ROUNDING * a.abs()
 

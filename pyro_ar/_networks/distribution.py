@@ -17,7 +17,8 @@ from .. import _checks as checks
 from .._evidence import Evidence
 from .._inference.posterior import posterior
 from .._models.base import Autoregressive, from_chain
-from .._models.cell import CellDistribution, Drawable, cell_value
+from .._models.cell import CellDistribution, cell_value
+from .._models.deferred import Deferred
 from .._models.sites import RowSites
 from .._models.supports import Standardized
 from .._variables import Noise
@@ -31,9 +32,8 @@ from .soft import SoftNode, soft_node
 class NetworkSites(RowSites):
     """A node's own site has a plain support, in whose coordinates users have saved guides."""
 
-    def distribution(
-        self, column: int, conditional: Drawable, shape: torch.Size
-    ) -> TorchDistribution:
+    def distribution(self, column: int, conditional: Deferred) -> TorchDistribution:
+        shape = conditional.shape
         node = self._node(column)
         if isinstance(node, SoftNode) and isinstance(node.distribution, TorchDistributionMixin):
             return node.distribution.expand(shape)  # guides then see its own support

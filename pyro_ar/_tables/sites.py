@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .._models.base import joint_of
-from .._models.cell import Drawable, position_among
+from .._models.cell import OnValues, listed_value
+from .._models.deferred import Deferred, Drawable, Terms
 from .._models.module import AutoregressiveModule, internals
 from .._models.parameters import drawing_from
-from .._models.sites import RowSites, sample_in_holes
+from .._models.sites import ByColumn, RowSites, sample_in_holes
 from .._models.supports import Standardized, Values
 from .._variables import Noise, Nominal, Units, Variable
 from .._variables.finite import Softmax
@@ -80,36 +81,28 @@ class TableSites(RowSites):
         self.listed = columns.listed
         self.lines = columns.lines
 
-    def conditional(self, column: int, earlier: dict[int, Tensor]) -> tuple[Drawable, torch.Size]:
-        codes = {k: torch.zeros_like(earlier[k]) for k in self.constants if k in earlier}
-        conditional: Any
-        conditional, shape = super().conditional(column, earlier | codes)
-        if column in self.lines:
-            line = self.lines[column]
-            sources = [source for source in line.variable.partners if source in earlier]
-            copies = {source: self._copy(source, earlier[source]) for source in sources}
-            return smoothed(line, conditional, copies), shape
-        if column in self.listed and column not in self.constants:
-            values = self.listed[column].values.reshape(-1, *[1] * len(shape))
-            return Softmax(conditional.log_mass_between(values, values).movedim(0, -1)), shape
-        return conditional, shape
+    def conditional(self, column: int, earlier: ByColumn) -> Drawable:
+        return self._adapted(column, super().conditional(column, self._coded(earlier)), earlier)
 
-    def needs_helpers(self, conditional: Drawable) -> bool:
-        return isinstance(conditional, WithPoints)
+    def terms(self, cells: ByColumn) -> Terms:
+        conditionals = self.joint.chains[0].conditionals(self.rows(self._coded(cells)))
+        return lambda k: self._adapted(k, conditionals[k], cells).log_prob(cells[k])
 
-    def sample_helpers(
-        self, column: int, conditional: Drawable, shape: torch.Size, holes: Tensor | None
-    ) -> Tensor:
+    def needs_helpers(self, column: int) -> bool:
+        return column in self.lines and bool(self.lines[column].kept or self._sources(column))
+
+    def sample_helpers(self, column: int, conditional: Deferred, holes: Tensor | None) -> Tensor:
         """A finite site says whether the cell is on a point, and otherwise it is the number."""
-        if not isinstance(conditional, WithPoints):
-            return super().sample_helpers(column, conditional, shape, holes)
-        logits = conditional.log_shares
+        if not self.needs_helpers(column):
+            return super().sample_helpers(column, conditional, holes)
+        parts: WithPoints = conditional.resolved()
+        logits = parts.log_shares.expand(*conditional.shape, -1)
         if holes is not None:
             logits = logits.where(holes.unsqueeze(-1), 0)
-        choice = Categorical(logits=logits).expand(shape)
+        choice = Categorical(logits=logits)
         point = sample_in_holes(self.helper_name(column, "point"), choice, holes)
-        number = super().sample_helpers(column, conditional.number, shape, holes)
-        return conditional.cell(torch.as_tensor(point, device=number.device), number)
+        number = self.sample_unobserved(column, parts.number, conditional.shape, holes)
+        return parts.cell(torch.as_tensor(point, device=number.device), number)
 
     def support(self, column: int) -> constraints.Constraint:
         if column in self.lines:
@@ -121,9 +114,30 @@ class TableSites(RowSites):
     def checked(self, column: int, value: Any, validate: bool) -> Tensor:
         if column in self.listed:
             support = self.listed[column]
-            return support.values[position_among(self.label(column), support, value)]
+            return support.values[support.index(listed_value(self.label(column), support, value))]
         value = super().checked(column, value, validate)
         return self.lines[column].snapped(value)[0] if column in self.lines else value
+
+    def _adapted(self, column: int, conditional: Any, cells: ByColumn) -> Drawable:
+        """The twin's conditional as the column's site has it."""
+        if column in self.lines:
+            copies = {source: self._copy(source, cells[source]) for source in self._sources(column)}
+            return smoothed(self.lines[column], conditional, copies)
+        if column not in self.listed:
+            return conditional
+        if column not in self.constants:
+            values = self.listed[column].values.reshape(-1, *[1] * conditional.like.dim())
+            conditional = Softmax(conditional.log_mass_between(values, values).movedim(0, -1))
+        return OnValues(self.listed[column], conditional)
+
+    def _coded(self, cells: ByColumn) -> ByColumn:
+        """With each constant as the code that the network takes."""
+        return cells | {k: torch.zeros_like(cells[k]) for k in self.constants if k in cells}
+
+    def _sources(self, column: int) -> list[int]:
+        """The earlier columns that a column on a line often copies."""
+        rank = self.schema.rank
+        return [k for k in self.lines[column].variable.partners if rank[k] < rank[column]]
 
     def _copy(self, source: int, value: Tensor) -> PointMass:
         if source in self.lines:

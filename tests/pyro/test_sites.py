@@ -1,5 +1,7 @@
 """``sample_sites`` under Pyro's algorithms, against the rows that the same model draws."""
 
+import pickle
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -235,3 +237,32 @@ def nuts_on(model):
 def test_errors_name_the_column_and_the_way_out(message, call):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["nade", "orderless", "separate"])
+def test_a_site_scores_alike_alone_and_in_the_pass_over_its_row(kind):
+    """Each keeps only its own enumerated dimensions, and a copy of its value is scored alone."""
+    d = far_from_zero(kind)()
+    model = poutine.enum(infer.config_enumerate(d.sample_sites), first_available_dim=-2)
+    numbers = dict(zip(["x1", "x3"], d.sample((5,))[:, [1, 3]].T, strict=True))
+    with pyro.plate("rows", 5):
+        trace = poutine.trace(pyro.condition(model, numbers)).get_trace()
+    for site in (trace.nodes[f"x{k}"] for k in range(4)):
+        assert_close(site["fn"].log_prob(site["value"]), site["fn"].log_prob(site["value"].clone()))
+
+
+def test_a_trace_drawn_without_gradients_has_them_when_it_is_scored():
+    module = build("mixed")
+    d = module()
+    with torch.no_grad():
+        trace = poutine.trace(d.sample_sites).get_trace()
+    row = torch.stack([*trace.nodes["_RETURN"]["value"].values()])
+    assert_close(gradients(trace.log_prob_sum(), module), gradients(d.log_prob(row), module))
+
+
+def test_a_trace_of_a_registered_module_can_be_pickled():
+    module = build("rnade")
+    trace = poutine.trace(ar.register("prior", module)().sample_sites).get_trace()
+    site = trace.nodes["x1"]
+    copied = pickle.loads(pickle.dumps(site["fn"]))
+    assert_close(copied.log_prob(site["value"]), site["fn"].log_prob(site["value"]))
