@@ -81,11 +81,8 @@ def broadcasts(program: Run, nesting: int, device: torch.device | None = None) -
     def last_scores(probe: _Probe, count: int | None) -> Tensor:
         with poutine.block(), seeded(seed), _SafeIndexing(), probe:
             (program if count is None else particle_plate(count, nesting)(program))()
-        if count is None:
-            return torch.cat([score.flatten().cpu() for score in probe.scores])
-        if any(score.shape[dim] != count for score in probe.scores):
-            raise ValueError("a site has lost the particles")
-        return torch.cat([score.select(dim, -1).flatten().cpu() for score in probe.scores])
+        last = [own.select(dim, -1) if own.dim() >= -dim else own for own in probe.scores]
+        return torch.cat([own.flatten().cpu() for own in last])
 
     try:
         with warnings.catch_warnings(action="ignore"), pyro.validation_enabled(False):

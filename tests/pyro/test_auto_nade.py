@@ -263,7 +263,7 @@ def test_summaries_match_the_draws_and_leave_the_random_stream_alone():
     quantiles, median = guide.quantiles(levels), guide.median()
     assert torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close(quantiles["scale"], scale.quantile(levels), atol=0.02, rtol=0)
-    assert all(torch.equal(quantiles[name][1], median[name]) for name in ("k", "scale", "on"))
+    assert all(torch.equal(quantiles[name][1], median[name]) for name in ("scale", "on"))
     assert not median["scale"].requires_grad
     with pytest.raises(ValueError, match="from 0 to 1"):
         guide.quantiles([5, 95])
@@ -305,8 +305,48 @@ def test_the_parameter_store_saves_and_loads_the_whole_guide(tmp_path):
     for loaded in (ar.AutoNADE(mixed), used):
         torch.testing.assert_close(loaded.median(), median, atol=0, rtol=0)
         torch.testing.assert_close(seeded_draw(loaded), expected, atol=0, rtol=0)
-    with pytest.raises(ValueError, match=r"another guide's .*clear_param_store"):
+    with pytest.warns(UserWarning, match="another guide's, so this one keeps its own"):
         ar.AutoNADE(mixed, hidden=3)()
+
+
+def reading(value, size=1):
+    def model():
+        z = pyro.sample("z", dist.Normal(value, 1.0).expand([size]).to_event(1))
+        pyro.sample("y", dist.Normal(z.sum(-1), 1.0), obs=torch.tensor(size * value))
+
+    return model
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_each_guide_owns_its_tensors_and_the_store_holds_the_latest_trained(size):
+    first, second = (ar.AutoNADE(m, hidden=2) for m in (reading(180.0), reading(60.0, size)))
+    for guide in (first, second):
+        train(guide.model, guide, 2)
+    assert second.median()["z"][0] == pytest.approx(60, abs=1)
+    assert first.median()["z"] == pytest.approx(180, abs=1) and first()["z"] > 170
+    assert set(dict(pyro.get_param_store().named_parameters()).values()) == set(second.parameters())
+
+    state = pyro.get_param_store().get_state()
+    pyro.clear_param_store()
+    pyro.get_param_store().set_state(state)
+    restored, median = ar.AutoNADE(reading(0.0, size), hidden=2), second.median()
+    torch.testing.assert_close(restored.median(), median)
+    train(restored.model, restored, 2)
+    torch.testing.assert_close(second.median(), median, atol=0, rtol=0)
+
+
+def test_a_label_has_no_order_so_its_median_is_its_likeliest_value():
+    probs = torch.tensor([0.38, 0.2, 0.02, 0.4])
+
+    def model():
+        pyro.sample("k", dist.Categorical(probs))
+        pyro.sample("hot", dist.OneHotCategorical(probs))
+
+    guide = ar.AutoNADE(model, hidden=2)
+    guide()
+    guide.row.output_bias_unconstrained.data = probs.log().repeat(2)
+    assert guide.median()["k"] == guide.median()["hot"].argmax() == 3
+    assert guide.quantiles([0.5])["k"] == 1
 
 
 def test_pickle_and_copy():

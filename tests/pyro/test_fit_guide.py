@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._inference.particles.tempering import rejuvenate, temper
-from pyro_ar._pyro.fitting.diagnostics import doubt_about, pareto_k
+from pyro_ar._pyro.fitting.diagnostics import are_trusted, pareto_k
 from pyro_ar._pyro.fitting.svi import Problem, vectorized_nesting
 from pyro_ar._pyro.fitting.target import ModelTarget
 from pyro_ar._pyro.guides import prior_traces
@@ -41,7 +41,7 @@ def fit_guide(*args, **options):
 def target_of(model, hide=()):
     guide = ar.AutoNADE(poutine.block(model, hide=hide) if hide else model, hidden=2)
     guide()
-    return ModelTarget(Problem(model, guide, ()), layout_of(guide), guide.row.draw(2))
+    return ModelTarget(Problem(model, guide, ()), layout_of(guide), guide.row.density().sample(2))
 
 
 def regression(line, prior=None, batch=None):
@@ -109,7 +109,7 @@ def test_covering_subsamples_count_every_cell_once(sizes):
     seen = {plate: torch.arange(plate.subsample_size) for plate in plates}
     cells = torch.randn([plate.size for plate in plates], dtype=torch.float64)
     total = 0
-    for indices, weight in (subsamples := covering(seen)):
+    for indices, weight, _ in (subsamples := covering(seen)):
         part = cells
         for dim, plate in enumerate(plates):
             part = part.index_select(dim, indices.get(plate, seen[plate]))
@@ -297,14 +297,15 @@ def test_local_parameters():
 def test_pareto_k_is_the_shape_of_the_tail(k):
     log_weights = torch.tensor(scipy.stats.genpareto(k).rvs(100_000, random_state=0)).log()
     assert pareto_k(log_weights) == pytest.approx(k, abs=0.12)
-    assert (doubt_about(log_weights, k) is None) == (k < 0.7)
+    assert are_trusted(log_weights) == (k < 0.7)
 
 
 def test_weights_that_are_even_tied_or_nearly_all_zero():
     even = 1e-3 * torch.tensor(scipy.stats.genpareto(0.9).rvs(4000, random_state=0)).log1p()
-    assert doubt_about(even, 0.9) is None and pareto_k(torch.zeros(100)) == -math.inf
-    few = torch.zeros(4000).index_fill(0, torch.arange(10), 50)
-    assert "10 of 4,000" in doubt_about(few, pareto_k(few))
+    assert are_trusted(even) and pareto_k(torch.zeros(100)) == -math.inf
+    for count in (1, 3, 10):
+        few = torch.zeros(4000).index_fill(0, torch.arange(count), 50)
+        assert pareto_k(few) > 0.7 and not are_trusted(few)
 
 
 def two_heads():

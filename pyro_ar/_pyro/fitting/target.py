@@ -20,12 +20,13 @@ from ..._tensors import precise
 from ..._variables import Noise, Schema
 from ..batching import broadcasts, by_vmap, particle_plate
 from ..guides.prior import Prior
-from ..guides.sites import ContinuousSite, Layout, Site
+from ..guides.sites import ContinuousSite, Site, SiteLayout
 from ..handlers import Given, plate_nesting, sample_sites
 from ..objectives.enumeration import SumOut, is_enumerated, log_factors, require_guided
-from ..objectives.subsamples import FixedSubsamples, WeightedSubsample
+from ..objectives.subsamples import FixedSubsamples, covering
+from .descent import parameters_in
 from .hamiltonian import Hamiltonian
-from .svi import Problem, parameters_in
+from .svi import Problem
 
 LEAST_HAMILTONIAN = 10  # continuous columns: with fewer, cheaper moves do as well
 WIDE_SPREAD = 3.0  # of asinh(x) for a number without a usable prior: 1 in 100 lies beyond 1,000
@@ -42,14 +43,13 @@ class ModelTarget(Target):
     Attributes:
         subsamples: What the log joint is a weighted sum over.
         seen: The subsamples of one run.
-        has_parameters: Whether the model has parameters of its own to train.
+        parameters: The model's own, which are to be trained.
         terms: How many log-probabilities one run computes for a row.
         is_batched: Whether one run of the model can score many rows.
     """
 
-    def __init__(self, problem: Problem, layout: Layout, rows: Tensor) -> None:
+    def __init__(self, problem: Problem, layout: SiteLayout, rows: Tensor) -> None:
         """``rows`` (2, D) are any at which the model runs."""
-        self.problem = problem
         self.model = functools.partial(problem.model, *problem.args)
         self.layout = layout
         self.schema = Schema.of(layout.variables)
@@ -63,8 +63,8 @@ class ModelTarget(Target):
         with FixedSubsamples() as fixed:
             trace = poutine.trace(Given(values)(self.model)).get_trace()
         self.seen = fixed.indices
-        self.subsamples = [WeightedSubsample(self.seen, 1.0)]
-        self.has_parameters = bool(parameters_in(trace, problem.model))
+        self.subsamples = covering(self.seen, 1)
+        self.parameters = parameters_in(trace, problem.model)
         self.plate_nesting = plate_nesting(trace)
         continuous = [site.name for site, _ in layout if isinstance(site, ContinuousSite)]
         improper = [name for name in continuous if _is_improper(trace.nodes[name])]
@@ -138,9 +138,9 @@ class ModelTarget(Target):
 
     def _over_subsamples(self, scorer: Scorer, rows: Tensor) -> Tensor:
         scores = []
-        for indices, weight in self.subsamples:
-            with FixedSubsamples(indices):
-                scores.append(weight * scorer(rows))
+        for subsample in self.subsamples:
+            with subsample.fixed():
+                scores.append(subsample.weight * scorer(rows))
         return torch.stack(scores).sum(0)
 
     def _fastest_scorer(self, rows: Tensor) -> Scorer:

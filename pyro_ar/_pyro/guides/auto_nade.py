@@ -11,17 +11,16 @@ from pyro import poutine
 from pyro.distributions import Delta
 from pyro.distributions.score_parts import ScoreParts
 from pyro.infer.autoguide import AutoGuide, init_to_sample
+from pyro.nn import pyro_method
 from torch import Tensor
 
 from ... import _checks as checks
-from ..._models.base import joint_of
 from ..._models.nade import NADE
 from ..._pyro_internals import module_name
-from ..._variables import Noise
 from .prior import InitFunction
 from .prior_traces import trace_prior
-from .row import RowModule
-from .sites import Layout
+from .row import RowDensity, RowModule
+from .sites import SiteLayout
 
 SUMMARY_DRAWS = 10_000  # behind a median or a quantile
 
@@ -71,17 +70,18 @@ class AutoNADE(AutoGuide):
         self.hidden = checks.whole("hidden", hidden, 1)
         self.components = checks.whole("components", components, 1)
         self.init_loc_fn = init_loc_fn
-        self._layout = Layout([])
+        self._layout = SiteLayout([])
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site, given the model's arguments. Returns the values by name."""
-        nade = _ScoredOnce(self._nade(*args, **kwargs))
+        density = self._density(*args, **kwargs)
+        nade = _ScoredOnce(density.nade)
         plates = self._create_plates(*args, **kwargs)
         # The row carries the score function, and the model's own sites carry its density, since
         # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
         with poutine.mask(mask=False):
             white = pyro.sample(f"_{module_name(self)}_row", nade, infer={"is_auxiliary": True})
-        row = self.row.unwhiten(white)
+        row = density.unwhiten(white)
         unscored = poutine.get_mask() is False
         log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(white)
         values = {}
@@ -98,10 +98,14 @@ class AutoNADE(AutoGuide):
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's value at the median of each of its columns, from 10,000 draws.
 
-        The draws are the same on every call. With several modes, the medians may together be an
-        unlikely point.
+        A label has no order, so it gets its likeliest value. The draws are the same on every call.
+        With several modes, the medians may together be an unlikely point.
         """
-        row = self._draws(*args, **kwargs).median(0).values
+        rows = self._draws(*args, **kwargs)
+        row = rows.median(0).values
+        for site, columns in self._layout:
+            for column in (columns.start + label for label in site.labels):
+                row[column] = rows[:, column].long().bincount().argmax()
         return self._layout.values(row)
 
     def quantiles(
@@ -123,19 +127,19 @@ class AutoNADE(AutoGuide):
         self.row = RowModule(found.layout.variables, found.rows, self.hidden)
         self.prototype_trace = found.trace
 
-    def _nade(self, *args: Any, **kwargs: Any) -> NADE:
+    @pyro_method
+    def _density(self, *args: Any, **kwargs: Any) -> RowDensity:
         """The distribution of the row, given the model's arguments."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
-        return self.row()
+        return self.row.density()
 
     def _draws(self, *args: Any, **kwargs: Any) -> Tensor:
         """Rows (SUMMARY_DRAWS, D) from a fixed seed, leaving the global stream as it was."""
-        joint = joint_of(self._nade(*args, **kwargs))
-        return self.row.unwhiten(joint.sample(torch.Size([SUMMARY_DRAWS]), Noise(0)))
+        return self._density(*args, **kwargs).sample(SUMMARY_DRAWS, seed=0)
 
 
-def layout_of(guide: AutoNADE) -> Layout:
+def layout_of(guide: AutoNADE) -> SiteLayout:
     """The sites of a guide that has run, and where they lie in its row."""
     return guide._layout
 

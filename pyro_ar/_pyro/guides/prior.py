@@ -15,7 +15,7 @@ from ..._chunks import chunk_size
 from ..._models.supports import CountsError
 from ..batching import broadcasts, particle_plate
 from ..handlers import Given, Run, UntilDrawn, near_origin
-from .sites import Layout, Site, base_support
+from .sites import Site, SiteLayout, base_support
 
 VAGUE_SCALE = 5.0  # of a constrained site's coordinates: a prior wider than this is no start
 SATURATED = 60.0  # a coordinate this large belongs to a draw that has all but underflowed
@@ -39,7 +39,7 @@ class Prior:
     def __init__(
         self,
         model: Run,
-        layout: Layout,
+        layout: SiteLayout,
         nesting: int,
         stand_in: StandIn,
         *,

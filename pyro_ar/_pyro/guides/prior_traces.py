@@ -11,7 +11,7 @@ from torch import Tensor
 from ..batching import Tensors, map_particles
 from ..handlers import Given, Run, plate_nesting, sample_sites
 from .prior import MISSING, RESHAPED, InitFunction, Prior, Start, changing_site
-from .sites import ContinuousSite, Layout, Site, read_site
+from .sites import ContinuousSite, Site, SiteLayout, read_site
 
 RUNS = 256
 TAIL = 0.05  # the share of the draws, at each end, that has no say in how far a start may reach
@@ -22,7 +22,7 @@ class PriorTraces(NamedTuple):
     """The latent sites of a model, and their values in many runs."""
 
     trace: Trace  # of the first run
-    layout: Layout
+    layout: SiteLayout
     rows: Tensor  # (RUNS, D), where the guide should start
 
 
@@ -30,7 +30,7 @@ class PriorTraces(NamedTuple):
 def trace_prior(model: Run, init_loc_fn: InitFunction, components: int) -> PriorTraces:
     """Run ``model`` with its latent values drawn by ``init_loc_fn``."""
     first = _run(Start(init_loc_fn, None)(model))
-    layout = Layout(list(_read_sites(first, components).values()))
+    layout = SiteLayout(list(_read_sites(first, components).values()))
     if not layout.variables:
         raise ValueError("AutoNADE found no latent site in the model, expected at least one")
     nesting = plate_nesting(first)
@@ -90,7 +90,7 @@ def _change(first: Site | None, other: Site | None) -> str | None:
     return None
 
 
-def _winsorize(layout: Layout, rows: Tensor) -> Tensor:
+def _winsorize(layout: SiteLayout, rows: Tensor) -> Tensor:
     """The rows without far tails, such as a Cauchy's, and with a spread in each real column."""
     parts = []
     rows = rows.where(rows.isfinite(), torch.nan)

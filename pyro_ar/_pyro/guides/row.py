@@ -6,19 +6,24 @@ guides hold the stored numbers, so the scales must never change.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import pyro
 import torch
-from pyro.nn import PyroModule, PyroParam, pyro_method
-from torch import Tensor
+from pyro.nn import PyroModule
+from torch import Tensor, nn
 from torch.distributions import constraints
 
 from ..._inference.particles.metropolis import Whitening
-from ..._models.base import from_chain
+from ..._models.base import from_chain, joint_of
 from ..._models.nade import NADE, NADEModule
 from ..._models.nade_chain import NADEChain
-from ..._variables import Schema, Variable
+from ..._pyro_internals import module_name
+from ..._storage.upgrade import upgrade_guide
+from ..._variables import Noise, Schema, Variable
+from . import store
 
 START_WIDTH = 0.5  # of the spread of the starting rows: a wider start has noisier gradients
 START_GAIN = 4.0  # makes a sigmoid as steep as a ReLU, which would amplify an outlier
@@ -29,10 +34,41 @@ FULL_RATE_COLUMNS = 16  # the steps of all the weights into a unit add up, so wi
 FULL_RATE_UNITS = 32  # columns or hidden units than this, each weight goes slower
 
 
+class RowDensity(NamedTuple):
+    """The distribution of a guide's row: a NADE over whitened rows."""
+
+    nade: NADE
+    cholesky: Tensor | None  # (D, D), below the diagonal; None for no whitening
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Rows (..., D) as the NADE sees them: real cells less their regression on earlier ones."""
+        if self.cholesky is None:
+            return rows
+        flat = rows.reshape(-1, rows.shape[-1]).T
+        white = torch.linalg.solve_triangular(self.cholesky, flat, upper=False, unitriangular=True)
+        return white.T.reshape(rows.shape)
+
+    def unwhiten(self, draws: Tensor) -> Tensor:
+        """The rows that the NADE's draws (..., D) stand for. The Jacobian is 1."""
+        return draws if self.cholesky is None else draws + draws @ self.cholesky.T
+
+    def sample(self, count: int, seed: int | None = None) -> Tensor:
+        """Rows (count, D). With a seed, the global random stream is left alone."""
+        return self.unwhiten(joint_of(self.nade).sample(torch.Size([count]), Noise(seed)))
+
+    def frozen(self) -> "RowDensity":
+        """A copy that later training leaves as it is."""
+        (chain,) = joint_of(self.nade).map(lambda tensor, _: tensor.detach().clone()).chains
+        cholesky = None if self.cholesky is None else self.cholesky.clone()
+        return RowDensity(from_chain(NADE, chain), cholesky)
+
+
 class RowModule(PyroModule):
     """Calling it returns a ``NADE`` that learns each column's location and scale too.
 
-    The NADE draws whitened rows. Until ``fit_whitening``, those are the rows themselves.
+    The NADE draws whitened rows. Until ``fit_whitening``, those are the rows themselves. The module
+    owns its tensors. It copies those that are loaded into Pyro's store, and puts its own there when
+    it is trained or the store has none.
 
     Args:
         variables: The type of each of the D columns.
@@ -56,8 +92,9 @@ class RowModule(PyroModule):
         if start.direct_weight is not None:  # a NADE too large for those has no room for this
             stored["cholesky"] = rows.new_zeros(len(variables), len(variables))
         self.shapes = {name: tensor.shape for name, tensor in stored.items()}
-        for name, tensor in stored.items():
-            setattr(self, name, PyroParam(tensor.detach().clone()))
+        for name, tensor in stored.items():  # named as a PyroParam's would be
+            self.register_parameter(f"{name}_unconstrained", nn.Parameter(tensor.detach().clone()))
+        self._copied: dict[str, Tensor] = {}  # the loaded tensors that it has already seen
 
     def new_module(self, rows: Tensor) -> NADEModule:
         """An ordinary module with this one's network, initialised from rows (N, D)."""
@@ -69,14 +106,12 @@ class RowModule(PyroModule):
         module.hidden_bias.data *= START_GAIN
         return module
 
-    @pyro_method
     @torch.no_grad()
     def adopt(self, module: NADEModule) -> None:
         """Become the distribution of a ``new_module``."""
         for name, tensor in self._as_stored(module, 1.0).items():
             self._stored(name).copy_(tensor)
 
-    @pyro_method
     @torch.no_grad()
     def fit_whitening(self, rows: Tensor) -> None:
         """Make ``whiten`` take the correlations out of the free real columns of rows (N, D)."""
@@ -89,27 +124,15 @@ class RowModule(PyroModule):
         below[columns[:, None], columns] = (factor / factor.diagonal()).tril(-1)
         self._stored("cholesky").copy_(below)
 
-    @pyro_method
-    def whiten(self, rows: Tensor) -> Tensor:
-        """Rows (N, D) as the NADE sees them: each real cell less its regression on earlier ones."""
-        if "cholesky" not in self.shapes:
-            return rows
-        below = self._stored("cholesky").detach()
-        return torch.linalg.solve_triangular(below, rows.T, upper=False, unitriangular=True).T
-
-    @pyro_method
-    def unwhiten(self, draws: Tensor) -> Tensor:
-        """The rows that the NADE's draws (..., D) stand for. The Jacobian is 1."""
-        if "cholesky" not in self.shapes:
-            return draws
-        return draws + draws @ self._stored("cholesky").detach().T
-
-    def draw(self, count: int) -> Tensor:
-        """Rows (count, D) from the guide."""
-        return self.unwhiten(self().sample((count,)))
-
     def forward(self) -> NADE:
-        stored = {name: self._stored(name) for name in self.shapes if name != "cholesky"}
+        return self.density().nade
+
+    def density(self) -> RowDensity:
+        """The distribution of the rows, with a ``pyro.param`` statement for each tensor."""
+        prefix = f"{module_name(self)}."
+        if not pyro.settings.get("module_local_params"):
+            self._synchronize(prefix)
+        stored = {name: store.read(prefix + name, self._stored(name)) for name in self.shapes}
         lr_scales = self._lr_scales()
         weights: dict[str, Any] = {n: lr_scales[n] * stored[n] for n in stored if n in lr_scales}
         unit = stored["start_scale"].detach()
@@ -122,7 +145,25 @@ class RowModule(PyroModule):
             scale=unit * (STRETCH_LR_SCALE * stored["stretch"]).exp(),
             tails=None,
         )
-        return from_chain(NADE, chain)
+        cholesky = stored["cholesky"].detach() if "cholesky" in stored else None
+        return RowDensity(from_chain(NADE, chain), cholesky)
+
+    def _synchronize(self, prefix: str) -> None:
+        loaded = store.loaded(prefix)
+        new = {name: value for name, value in loaded.items() if self._copied.get(name) is not value}
+        self._copied = loaded
+        misfits = [name for name, value in new.items() if value.shape != self.shapes.get(name)]
+        if new and not misfits:
+            self.load_state_dict({f"{k}_unconstrained": v for k, v in new.items()}, strict=False)
+        if store.is_training() or not store.held(prefix):
+            store.publish(prefix, {name: self._stored(name) for name in self.shapes})
+        elif misfits:
+            warnings.warn(
+                f"the loaded {prefix}{misfits[0]} has the shape {tuple(new[misfits[0]].shape)}, "
+                "which is another guide's, so this one keeps its own weights; to restore a guide, "
+                "build it with the same model and arguments",
+                stacklevel=2,
+            )
 
     def _as_stored(self, module: NADEModule, width: float) -> dict[str, Tensor]:
         stored = {
@@ -138,9 +179,7 @@ class RowModule(PyroModule):
         return stored
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if "cholesky" in self.shapes and f"{prefix}start_loc_unconstrained" in state_dict:
-            unwhitened = self.output_lr_scale.new_zeros(self.shapes["cholesky"])
-            state_dict.setdefault(f"{prefix}cholesky_unconstrained", unwhitened)  # an older guide's
+        upgrade_guide(state_dict, prefix, self.shapes)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _lr_scales(self) -> dict[str, Tensor | float]:
@@ -153,15 +192,7 @@ class RowModule(PyroModule):
         }
 
     def _stored(self, name: str) -> Tensor:
-        """A parameter, which Pyro takes from its store if the name is there."""
-        tensor = getattr(self, name)
-        if tensor.shape != self.shapes[name]:
-            raise ValueError(
-                f"Pyro's parameter store holds another guide's {self._pyro_name}.{name}, of shape "
-                f"{tuple(tensor.shape)} where this one needs {tuple(self.shapes[name])}; call "
-                "pyro.clear_param_store() and build the guide again"
-            )
-        return tensor
+        return getattr(self, f"{name}_unconstrained")
 
 
 def _output_lr_scales(variable: Variable) -> list[float]:

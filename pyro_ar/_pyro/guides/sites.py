@@ -38,6 +38,11 @@ class Site:
         support = base_support(message)
         self.bounds = [_bound(support, side).tolist() for side in SIDES]
 
+    @property
+    def labels(self) -> list[int]:
+        """Those of its columns whose values have no order."""
+        return [k for k, variable in enumerate(self.variables) if isinstance(variable, Nominal)]
+
     def cells(self, value: Tensor) -> Tensor:
         """N values, with any outer dimensions, as this site's columns (N, n) of rows."""
         return value.reshape(-1, len(self.variables))
@@ -88,6 +93,10 @@ class ValuesSite(Site):
         super().__init__(message, [Nominal(len(support.values))] * math.prod(message["fn"].shape()))
         self.support = support
 
+    @property
+    def labels(self) -> list[int]:
+        return []
+
     def cells(self, value: Tensor) -> Tensor:
         return super().cells(self.support.index(value))
 
@@ -121,7 +130,7 @@ class ContinuousSite(Site):
         return cells.reshape(cells.shape[:-1] + self.free_shape).to(self.dtype)
 
 
-class Layout:
+class SiteLayout:
     """A model's latent sites, side by side in a row of D columns."""
 
     def __init__(self, sites: Sequence[Site]) -> None:

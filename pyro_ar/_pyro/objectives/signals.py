@@ -73,6 +73,7 @@ class TracePair:
     def __init__(self, model_trace: Trace, guide_trace: Trace, power: float) -> None:
         self.model_sites = sample_sites(model_trace)
         self.guide_sites = sample_sites(guide_trace)
+        self.model_has_parameters = bool(model_trace.param_nodes)
         self.power = power
         self.factors = log_factors(model_trace, self.model_sites)
         self.terms = list(self._terms())
