@@ -65,8 +65,11 @@ class NADEChain(Chain):
     def log_conditionals(self, x: Tensor) -> Tensor:
         if not scores_in_units(self.schema):
             return super().log_conditionals(x)
-        terms = score(self.schema, self.activation, self._layer, self._shift, self._standardize(x))
-        return terms - self.units.stretch(x).log() if self.schema.any_scaled else terms
+        if not self.schema.any_scaled:
+            return score(self.schema, self.activation, self._layer, self._shift, x)
+        units = self.units
+        terms = score(self.schema, self.activation, self._layer, self._shift, units.standardize(x))
+        return terms - units.stretch(x).log()
 
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
         schema = self.schema

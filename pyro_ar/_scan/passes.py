@@ -223,10 +223,11 @@ class Backward:
         unit_tasks = min(threads, max(arrays.strips(arrays.units), 1))
         self.row_tasks = min(threads // unit_tasks, arrays.groups)
         tasks = unit_tasks * self.row_tasks
+        self.frozen = not (job.wanted.W or job.wanted.V)
         self.sums = gradient.Gradients(
-            W=arrays.blank(self.row_tasks, *arrays.hidden.W.shape),
+            W=None if self.frozen else arrays.blank(self.row_tasks, *arrays.hidden.W.shape),
             c=arrays.blank(self.row_tasks, *arrays.hidden.c.shape),
-            V=arrays.blank(self.row_tasks, *arrays.hidden.V.shape),
+            V=None if self.frozen else arrays.blank(self.row_tasks, *arrays.hidden.V.shape),
             z=arrays.blank(unit_tasks, arrays.rows, len(schema) if job.wanted.z else 0),
         )
         layer = plan, arrays.hidden, arrays.events, g, self.sums
@@ -261,7 +262,9 @@ class Backward:
                 sums = self._new_sums(g)
                 events = self.forward.events_of(z) if U is None else events
                 self.replay(*hidden, *events, g, *sums)
-            dW, dc, dV = (part.sum(0) for part in sums[:3]) if self.row_tasks > 1 else sums[:3]
+            dW, dc, dV, _ = sums
+            if self.row_tasks > 1:
+                dW, dc, dV = (None if parts is None else parts.sum(0) for parts in (dW, dc, dV))
             if dz is not None:
                 dz += sums.z.sum(0).view_as(dz)
         return Inputs(dz, dW, dc, dV, dbias, dU)
@@ -287,9 +290,9 @@ class Backward:
         shapes = self.arrays.shapes
         tasks = (self.row_tasks,) if self.row_tasks > 1 else ()
         return gradient.Gradients(
-            W=g.new_empty(*tasks, *shapes.W),
+            W=None if self.frozen else g.new_empty(*tasks, *shapes.W),
             c=g.new_zeros(*tasks, *shapes.c),
-            V=g.new_empty(*tasks, *shapes.V),
+            V=None if self.frozen else g.new_empty(*tasks, *shapes.V),
             z=g.new_zeros(*self.sums.z.shape),
         )
 

@@ -128,6 +128,9 @@ def test_results_do_not_depend_on_the_number_of_threads(threads, hidden):
     threads(2)
     assert_close(results(module, x), alone)
     assert_close(trained(module, x), on_the_torch_path(trained, module, x))
+    frozen = module.requires_grad_(False)()
+    x.requires_grad_()
+    assert_close(torch.autograd.grad(frozen.log_prob(x).sum(), x)[0], alone[1][0])
     assert torch.get_num_threads() == 2
 
 

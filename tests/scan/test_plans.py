@@ -22,8 +22,9 @@ def test_one_plan_serves_new_weights_and_rows():
     assert passes.planned.cache_info().misses == 1
 
 
-def test_calls_that_differ_only_in_their_gradients_get_their_own_plans():
-    module = build("nominal").double()
+@pytest.mark.parametrize("name", ["nominal", "laplace"])
+def test_calls_that_differ_only_in_their_gradients_get_their_own_plans(name):
+    module = build(name).double()
     x = module().sample((9,))
     tensors = [x, *module.parameters()]
 

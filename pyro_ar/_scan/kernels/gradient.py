@@ -39,7 +39,7 @@ MIN_BLOCK, MAX_BLOCK, MAX_BLOCKS = 4, 64, 256
 class Gradients(NamedTuple):
     """Partial sums, one for each task that shares out the rows or, for the last, the units."""
 
-    W: Any  # (row tasks, I, H)
+    W: Any  # (row tasks, I, H); None, as V is then, if the weights are frozen
     c: Any  # (row tasks, B, H), zeros
     V: Any  # (row tasks, O, H)
     z: Any  # (unit tasks, N, D), zeros, with D = 0 if it is not wanted
@@ -56,10 +56,13 @@ class Sums:
     ) -> None:
         self.plan = plan
         self.layer = layer
-        row_tasks = gradients.W.shape[0]
+        self.frozen = gradients.W is None
+        row_tasks = gradients.c.shape[0]
         self.by_rows = KernelTask(task.number % row_tasks, row_tasks)
         self.by_units = KernelTask(task.number // row_tasks, task.count // row_tasks)
-        dW, dc, dV = (part.part(self.by_rows.number) for part in gradients[:3])
+        dW, dc, dV = (
+            None if own is None else own.part(self.by_rows.number) for own in gradients[:3]
+        )
         self.gradients = Gradients(dW, dc, dV, gradients.z.part(self.by_units.number))
         self.W, self.dW = (vectors_for(task, layer.W, plan.input_rows.size) for _ in range(2))
         self.V, self.dV = (vectors_for(task, layer.W, plan.output_rows.size) for _ in range(2))
@@ -81,8 +84,9 @@ class Sums:
                 yield units, group, first, count
                 for r in loop(count):
                     units.add_to(self.gradients.c.serving(first + r), self.da.load(r, units.lanes))
-            units.scatter(self.dW, self.gradients.W, plan.input_rows)
-            units.scatter(self.dV, self.gradients.V, plan.output_rows)
+            if not self.frozen:
+                units.scatter(self.dW, self.gradients.W, plan.input_rows)
+                units.scatter(self.dV, self.gradients.V, plan.output_rows)
 
 
 @Kernel
@@ -216,7 +220,11 @@ class Group:
         def go_back(event: Value) -> None:
             strip.at[events.rows[event]] = self._before(event, block, origin)
 
-        events.add_products(self.plan, position, strip.da, strip.dW, also=go_back)
+        if strip.frozen:
+            for event in loop(events.start[position], events.start[position + 1]):
+                go_back(event)
+        else:
+            events.add_products(self.plan, position, strip.da, strip.dW, also=go_back)
         with when((self.dz.shape[1] > 0) & (self.plan.one_hot[position] == 0)):
             weights = strip.W.load(self.plan.input_start[position], self.lanes)
             for r in loop(self.count):
@@ -236,36 +244,47 @@ class Group:
                 passed = through(g, found, strip.relu)
                 sums[k] += (passed if strip.relu else g) * found
                 strip.da[r, lane] = strip.da.load((r, lane)) + passed * weights[k]
-        for k, lane in enumerate(registers):
-            strip.dV[output, lane] = sums[k]
+        if not strip.frozen:  # or else LLVM drops the sums
+            for k, lane in enumerate(registers):
+                strip.dV[output, lane] = sums[k]
 
     def _several_outputs(self, start: Value, stop: Value) -> None:
         """Two matrix products, in tiles of six rows by two registers."""
         strip = self.strip
-        half = self.lanes // 2
         for r in loop(self.count):
             found = strip.sigmoids.load(strip.at[r], self.lanes)
             strip.hidden[r] = activated(found, True) if strip.relu else found
-        for lane in loop(self.lanes, step=half):
-            for output, size in tiles(start, stop, (6, 2, 1)):
-                g, dV = self.g.moved(output), strip.dV.moved(output, lane)
-                sums = [Mutable(dV.load(k, half)) for k in range(size)]
-                for r in loop(self.count):
-                    hidden = strip.hidden.load((r, lane), half)
-                    for k in range(size):
-                        sums[k] += g[k, r] * hidden
+        for lane in loop(self.lanes, step=self.lanes // 2):
+            if not strip.frozen:
+                self._to_weights(start, stop, lane)
+            self._to_states(start, stop, lane)
+
+    def _to_weights(self, start: Value, stop: Value, lane: Value) -> None:
+        strip = self.strip
+        half = self.lanes // 2
+        for output, size in tiles(start, stop, (6, 2, 1)):
+            g, dV = self.g.moved(output), strip.dV.moved(output, lane)
+            sums = [Mutable(dV.load(k, half)) for k in range(size)]
+            for r in loop(self.count):
+                hidden = strip.hidden.load((r, lane), half)
                 for k in range(size):
-                    dV[k] = sums[k]
-            for r, size in tiles(0, self.count, (6, 2, 1)):
-                g, da = self.g.moved(0, r), strip.da.moved(r, lane)
-                sums = [Mutable(da.zeros(half)) for _ in range(size)]
-                for output in loop(start, stop):
-                    weights = strip.V.load((output, lane), half)
-                    for k in range(size):
-                        sums[k] += g[output, k] * weights
+                    sums[k] += g[k, r] * hidden
+            for k in range(size):
+                dV[k] = sums[k]
+
+    def _to_states(self, start: Value, stop: Value, lane: Value) -> None:
+        strip = self.strip
+        half = self.lanes // 2
+        for r, size in tiles(0, self.count, (6, 2, 1)):
+            g, da = self.g.moved(0, r), strip.da.moved(r, lane)
+            sums = [Mutable(da.zeros(half)) for _ in range(size)]
+            for output in loop(start, stop):
+                weights = strip.V.load((output, lane), half)
                 for k in range(size):
-                    hidden = strip.hidden.load((r + k, lane), half)
-                    da[k] = da.load(k, half) + through(sums[k], hidden, strip.relu)
+                    sums[k] += g[output, k] * weights
+            for k in range(size):
+                hidden = strip.hidden.load((r + k, lane), half)
+                da[k] = da.load(k, half) + through(sums[k], hidden, strip.relu)
 
 
 def through(gradient: Value, hidden: Value, relu: bool) -> Value:
