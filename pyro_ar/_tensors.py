@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +47,15 @@ def take(x: Tensor, index: np.ndarray, dim: int = -1) -> Tensor:
     if dim == -1 and x.dim() > 1:  # several times faster than index_select on the last dimension
         return x.gather(-1, where.expand(*x.shape[:-1], -1))
     return x.index_select(dim, where)
+
+
+def mapped(function: Callable[[Tensor], Tensor], record: Any) -> Any:
+    """A tensor or nested named tuples, with a function applied to each tensor."""
+    if isinstance(record, Tensor):
+        return function(record)
+    if isinstance(record, tuple):
+        return type(record)(*(mapped(function, field) for field in record))
+    return record
 
 
 def thinned(rows: Tensor, most: int) -> Tensor:
@@ -93,15 +104,6 @@ def normalize(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     return (total.log() + top).squeeze(dims), terms.detach() / total.detach()
 
 
-def log_sum_by_group(x: Tensor, groups: Tensor, count: int) -> Tensor:
-    """``logsumexp`` (..., count) of the finite entries (..., S) in each group; 0 if it has none."""
-    groups = groups.expand_as(x)
-    zeros = x.new_zeros(*x.shape[:-1], count)
-    top = zeros.scatter_reduce(-1, groups, x.detach(), "amax", include_self=False)
-    total = zeros.scatter_add(-1, groups, (x - top.gather(-1, groups)).exp())
-    return top + (total + (total == 0)).log()
-
-
 def log_mean(log_probs: Tensor) -> Tensor:
     """The log of the mean over the first dimension."""
     return log_sum(log_probs, [0]) - math.log(len(log_probs))
@@ -112,10 +114,11 @@ def responsibility(log_probs: Tensor) -> Tensor:
     return log_probs.masked_fill((log_probs == -math.inf).all(0), 0).softmax(0)
 
 
-def pick(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Invert the CDF of softmax(logits (..., K)). An impossible category is never picked."""
-    total = widened(logits).softmax(-1).cumsum(-1)
-    return (total[..., :-1] <= uniform.unsqueeze(-1) * total[..., -1:]).sum(-1)
+def pick(logits: Tensor, uniform: Tensor, dim: int = -1) -> Tensor:
+    """Invert the CDF of the softmax along ``dim``. An impossible category is never picked."""
+    total = widened(logits).softmax(dim).cumsum(dim)
+    below, whole = total.tensor_split([-1], dim)
+    return (below <= uniform.unsqueeze(dim) * whole).sum(dim)
 
 
 def choose(weights: Tensor, uniform: Tensor) -> Tensor:

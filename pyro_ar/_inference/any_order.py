@@ -3,7 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,14 +30,20 @@ SUMMED_PASSES = 32  # the most, as labels times columns, that a row's only hole 
 class AnyOrderSolver:
     """Answers about N rows (N, D), with NaN in their unknown cells. Only draws are random.
 
-    A hole is simply not shown, which estimates what summing it out would give. Where the sum is
-    cheap, it is done. Only ranges and sets take particles.
+    A hole is simply not shown, which estimates what summing it out would give. If it is a row's
+    only one and has few labels, the sum is done: for penguins without a species, the estimate is
+    0.7 nats off on average. Only ranges and sets take particles.
     """
 
     def __init__(self, chain: AnyOrderChain, particles: int) -> None:
         self.chain = chain
         self.joint = Joint((chain,), torch.Size(), validate=False)
         self.particles = particles
+        schema = chain.schema
+        passes = schema.states * len(schema)
+        self.summed = np.flatnonzero(
+            ~schema.scaled & (passes > 0) & (passes <= SUMMED_PASSES)
+        ).tolist()
 
     def scores(self, x: Tensor) -> Tensor:
         """The log-probability (N,) of each row's known cells."""
@@ -44,27 +52,33 @@ class AnyOrderSolver:
     def given_earlier(self, x: Tensor) -> Tensor:
         """Each known cell's share (N, D) of that, and 0 for the others."""
         terms = torch.zeros_like(x)
-        holed = x.isnan().any(-1)
-        terms[~holed] = self.joint.log_conditionals(x[~holed])
-        rank = torch.as_tensor(self.joint.schema.rank, device=x.device)
-        for column in range(x.shape[-1]):
-            if (summed := self._summable(x, column)).any():
-                terms[summed] = self._summed_terms(x[summed], column)
-                holed = holed & ~summed
-        terms[holed] = self._terms(x[holed], rank < rank[:, None])
+        plain = torch.ones_like(x[:, 0], dtype=torch.bool)
+        for column in self.summed:
+            if (rows := _only_hole(x, column)).any():
+                terms[rows] = self._summed_terms(x[rows], column)
+                plain &= ~rows
+        terms[plain] = self.chain.given_earlier(x[plain])
         return terms
 
     def given_others(self, x: Tensor) -> Tensor:
         """Each known cell's log-probability (N, D) given all the other known ones."""
-        return self._terms(x, ~torch.eye(x.shape[-1], dtype=torch.bool, device=x.device))
+        terms = self.chain.given_others(x)
+        complete = ~x.isnan().any(-1)
+        for column in self.summed if complete.any() else ():
+            rows = x[complete]
+            labels = Softmax(self._completed(rows, column).sum(-1).T)
+            terms[complete, column] = labels.log_prob(rows[:, column])
+        return terms
 
-    def marginals(self, cells: Cells, careful: bool) -> Callable[[int, Tensor], "ParticleMean"]:
+    def marginals(self, cells: Cells, careful: bool) -> Callable[[int, Tensor], "CellAnswer"]:
         """A function from a column and a mask of rows (N,) to that column's distribution.
 
         A ``careful`` answer may take more than ``particles``.
         """
-        given = self._given(cells, self._count(careful) if cells.regions else 1, EvenNoise(0))
-        return functools.partial(self._marginal, given)
+        if cells.regions:
+            given = self._given(cells, self._count(careful), EvenNoise(0))
+            return functools.partial(self._from_particles, given)
+        return functools.partial(self._directly, cells.known, self.chain.predictions(cells.known))
 
     def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
         """The probability (N,) that each row's cells lie in these regions."""
@@ -76,7 +90,7 @@ class AnyOrderSolver:
 
     def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
         """Complete rows (count, N, D)."""
-        block = chunk_size(len(cells) * self.chain.width)
+        block = chunk_size(len(cells) * self.chain.column_width)
         sizes = [block] * (count // block) + [count % block]
         return torch.cat([self._sample(cells, size, noise) for size in sizes])
 
@@ -102,41 +116,25 @@ class AnyOrderSolver:
     def _count(self, careful: bool) -> int:
         return max(self.particles, CAREFUL if careful else FEWEST)
 
-    def _terms(self, x: Tensor, visible: Tensor) -> Tensor:
-        """Each known cell's log-probability (N, D), given its row of ``visible`` (D, D)."""
-        terms = torch.zeros_like(x)
-        for column, known in enumerate(~x.isnan().T):
-            if known.any():
-                shown = x[known].where(visible[column], math.nan)
-                predicted = self._predict(shown, ~shown.isnan(), column)
-                terms[known, column] = predicted.log_prob(x[known, column])
-        return terms
-
     def _predict(self, x: Tensor, shown: Tensor, column: int) -> Conditional:
         """A column's distribution (...) given the ``shown`` cells, which are all the known ones."""
-        predicted = self.chain.predict(x, shown, column)
-        summed = self._summable(x, column)
-        if not summed.any():
+        return self._with_sums(self.chain.predict(x, shown, column), x, column)
+
+    def _with_sums(self, predicted: Conditional, x: Tensor, column: int) -> Conditional:
+        """The same, but exact in those rows (..., D) where this column is summed out."""
+        if column not in self.summed or not (rows := _only_hole(x, column)).any():
             return predicted
         codes = self.joint.schema.variables[column].values(x)
-        logits = predicted.log_prob(codes.reshape(-1, *[1] * summed.dim())).movedim(0, -1)
-        logits[summed] = self._completed(x[summed], column).sum(-1).T
+        logits = predicted.log_prob(codes.reshape(-1, *[1] * rows.dim())).movedim(0, -1)
+        logits[rows] = self._completed(x[rows], column).sum(-1).T
         return Softmax(logits)
 
-    def _summable(self, x: Tensor, column: int) -> Tensor:
-        """The rows (...) whose only hole is in this column, if that has few labels.
-
-        The network's own estimate of their sum is too rough: for penguins without a species, it is
-        0.7 nats off on average.
-        """
-        schema = self.joint.schema
-        few = not schema.scaled[column] and 0 < schema.states[column] * len(schema) <= SUMMED_PASSES
-        return x[..., column].isnan() & (x.isnan().sum(-1) == 1) & bool(few)
-
     def _completed(self, x: Tensor, column: int) -> Tensor:
-        """Each cell's term (K, N, D) in rows (N, D), with each of K labels in their only hole."""
+        """Each cell's term (K, N, D) in rows (N, D), with each of K labels in one column."""
         codes = self.joint.schema.variables[column].values(x)
-        return self.joint.log_conditionals(codes[:, None, None].where(x.isnan(), x))
+        rows = x.repeat(len(codes), 1, 1)
+        rows[..., column] = codes[:, None]
+        return self.chain.given_earlier(rows.flatten(0, 1)).view_as(rows)
 
     def _summed_terms(self, x: Tensor, column: int) -> Tensor:
         """How much each known cell (N, D) adds to the log of the sum over the labels."""
@@ -169,26 +167,48 @@ class AnyOrderSolver:
             schema.uniforms(rows.x, noise),
         )
 
-    def _marginal(self, given: WeightedRows, column: int, rows: Tensor) -> "ParticleMean":
+    def _directly(
+        self, x: Tensor, predict: Callable[[int, Tensor], Conditional], column: int, rows: Tensor
+    ) -> "CellAnswer":
+        rows = rows.nonzero()[:, 0]
+        cell = x[rows, column]
+        found: Conditional = Point(cell)
+        if cell.isnan().any():
+            found = self._with_sums(predict(column, rows), x[rows], column)
+        return CellAnswer(self.joint.schema.variables[column], found)
+
+    def _from_particles(self, given: WeightedRows, column: int, rows: Tensor) -> "CellAnswer":
         x = given.x[:, rows].transpose(0, 1)
         cell = x[..., column]
         shown = ~x[:, :1].isnan()
         parts = self._predict(x, shown, column) if cell.isnan().any() else Point(cell)
-        variable = self.joint.schema.variables[column]
-        return ParticleMean(variable, parts, given.log_weights[:, rows].T.log_softmax(-1))
+        mean = Averaged(parts, given.log_weights[:, rows].T.log_softmax(-1))
+        return CellAnswer(self.joint.schema.variables[column], mean)
 
 
-class ParticleMean(Averaged):
-    """One column's distribution (N,), from the conditionals (N, P) of some weighted particles."""
+@dataclass(frozen=True)
+class CellAnswer:
+    """One column's distribution in each of N rows."""
 
-    def __init__(self, variable: Variable, parts: Conditional, log_weights: Tensor) -> None:
-        super().__init__(parts, log_weights)
-        self.variable = variable
+    variable: Variable
+    conditional: Conditional
 
     def probs(self) -> Tensor:
         """Of each code (N, K)."""
-        return self.log_prob(self.variable.values(self.like)[:, None]).exp().T
+        codes = self.variable.values(self.conditional.like)
+        return self.conditional.log_prob(codes[:, None]).exp().T
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.conditional.moments()
+
+    def cdf(self, x: Tensor) -> Tensor:
+        return self.conditional.cdf(x)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """(N, Q)."""
-        return self.icdf(self.like.new_tensor(levels)[:, None]).T
+        return self.conditional.icdf(self.conditional.like.new_tensor(levels)[:, None]).T
+
+
+def _only_hole(x: Tensor, column: int) -> Tensor:
+    """The rows (...) that lack this column and no other."""
+    return x[..., column].isnan() & (x.isnan().sum(-1) == 1)

@@ -5,8 +5,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
+from .._tensors import constant
 from .._variables import Conditional, Region, Uniforms
 from .chain import Chain
 
@@ -24,12 +26,37 @@ class AnyOrderChain(Chain):
         """A hidden column's distribution (...) given the ``shown`` cells of rows (..., D)."""
 
     @abstractmethod
+    def predictions(self, x: Tensor) -> Callable[[int, Tensor], Conditional]:
+        """``predict`` for a column and those rows (n,) of many (N, D) in which it is NaN.
+
+        Each is shown its known cells, which are read only once.
+        """
+
+    @abstractmethod
     def members(self) -> Sequence[Self]:
         """The chains whose conditionals it averages."""
 
     @abstractmethod
     def rounded(self) -> Self:
         """A faster copy, whose rounding error is lost in the noise of a draw or a gradient."""
+
+    @property
+    def column_width(self) -> int:
+        """How many numbers a row needs at once while its columns are predicted one by one."""
+        return self.width
+
+    def given_earlier(self, x: Tensor) -> Tensor:
+        """Each known cell's log-probability (N, D) given the known ones before it; 0 for a hole."""
+        rank = constant(self.schema.rank, x)
+        holed = x.isnan().any(-1)
+        terms = torch.zeros_like(x)
+        terms[~holed] = self.log_conditionals(x[~holed])
+        terms[holed] = self._terms(x[holed], rank < rank[:, None])
+        return terms
+
+    def given_others(self, x: Tensor) -> Tensor:
+        """The same, given all the row's other known cells."""
+        return self._terms(x, ~torch.eye(x.shape[-1], dtype=torch.bool, device=x.device))
 
     def given(self, evidence: Tensor) -> Self:
         """A copy with this evidence."""
@@ -39,6 +66,16 @@ class AnyOrderChain(Chain):
 
     def settle(self, known: Tensor) -> Tensor:
         return known if self.evidence is None else self.evidence.where(known.isnan(), known)
+
+    def _terms(self, x: Tensor, visible: Tensor) -> Tensor:
+        """Each known cell's log-probability (N, D), given its row of ``visible`` (D, D)."""
+        terms = torch.zeros_like(x)
+        for column, known in enumerate(~x.isnan().T):
+            if known.any():
+                rows = x[known]
+                predicted = self.predict(rows, ~rows.isnan() & visible[column], column)
+                terms[known, column] = predicted.log_prob(rows[:, column])
+        return terms
 
 
 class WeightedRows(NamedTuple):

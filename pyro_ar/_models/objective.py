@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._evidence import Cells
@@ -24,6 +25,32 @@ class Batch(NamedTuple):
     rows: Tensor | None = None  # (n,), in the source, unless that is a stream
     members: Tensor | None = None  # (n, M), how each row's weight is divided among the members
     out_of: int = 0  # how many rows it was taken from
+    prepared: Any = None  # whatever its objective has worked out ahead
+
+
+def in_groups(batches: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
+    """Runs of batches with about so many rows in all. One with ranges or sets stays alone."""
+    group: list[Batch] = []
+    for batch in batches:
+        if group and (batch.cells.regions or group[0].cells.regions):
+            yield group
+            group = []
+        group.append(batch)
+        if sum(len(own.cells) for own in group) >= rows:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def together(group: Sequence[Batch]) -> Batch:
+    """The cells and contexts of such a group, as one batch."""
+    if len(group) == 1:
+        return group[0]
+    fields = zip(*((own.cells.known, own.cells.weights, own.context) for own in group), strict=True)
+    known, weights, context = (None if parts[0] is None else torch.cat(parts) for parts in fields)
+    assert known is not None
+    return Batch(Cells(known, weights=weights), context)
 
 
 class Defaults(NamedTuple):
@@ -51,6 +78,11 @@ class Objective:
         self.lr = lr
         self.l1 = l1
 
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the dtype and the device that rows should have."""
+        return next(self.module.parameters())
+
     def defaults(self, rows: int) -> Defaults:
         """Those for so many training rows. A batch has about their square root."""
         batch_size = min(max(2 ** round(math.log2(rows) / 2), 32), 1024)
@@ -60,6 +92,13 @@ class Objective:
         """The distribution of a batch, without the checks that its rows have passed already."""
         joint = joint_of(self.outer(batch.context))
         return Joint(joint.chains, joint.batch_shape, validate=False)
+
+    def prepared(self, batches: Iterable[Batch], noise: Noise, held_out: bool) -> Iterator[Batch]:
+        """The same batches, which may now carry what their losses need and no weight bears on.
+
+        That is cheaper for several at once, and a held-out one can keep it from epoch to epoch.
+        """
+        return iter(batches)
 
     def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         """The training loss (n,) of each row, or (n, M) by member.

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from .._models.orderless import OrderlessNADEModule, start
 from .._models.orderless.gaussians import full
-from .._models.orderless.gaussians.full import FullGaussian, Normals
+from .._models.orderless.gaussians.full import FullGaussian
 from .._models.orderless.gaussians.indicators import indicator_values
-from .._models.orderless.shared.chain import SharedChain, of_hidden_cells
+from .._models.orderless.gaussians.row import RowGaussian
+from .._models.orderless.network import Selection
+from .._models.orderless.shared.chain import SharedChain
 from .._models.orderless.shared.weights import SharedWeights
 from .._models.orderless.weights import Tensors
 from .._tensors import joined, take
@@ -31,42 +33,41 @@ class GroupedChain(SharedChain):
 
     event_dims: ClassVar = SharedChain.event_dims | {"grouped_loc": 1, "grouped_tril": 2}
 
-    def normals(self, x: Tensor, shown: Tensor) -> Normals:
-        columns = self.groups[0]
-        z, numbers_shown = self.linked_cells(x, shown)
-        z = joined([z, indicator_values(x, self.groups).where(take(shown, columns), 0)])
-        shown = joined([numbers_shown, take(shown, columns)])
-        found = FullGaussian(self.grouped_loc, self.grouped_tril).given_others(z, shown)
-        parts = of_hidden_cells(found, shown)[:3]
-        return Normals(*(part[..., : len(self.linked)] for part in parts))
+    @property
+    def gaussian(self) -> RowGaussian:
+        own = FullGaussian(self.grouped_loc, self.grouped_tril)
+        return RowGaussian(own, self.own_units(self.columns()), self.linked, self.groups)
 
-    def moves_gaussian(self, column: int) -> bool:
-        return column in self.linked or column in self.groups[0]
+    def steps(self, columns: Selection) -> np.ndarray:
+        """These tables were scored column by column, where a quantised one had no step."""
+        return super().steps(columns) * columns.schema.discrete.any()
 
 
 class GroupedWeights(SharedWeights):
     def __init__(self, schema: Schema, contexts: int, groups: np.ndarray) -> None:
         super().__init__(schema, 1, contexts)
         self.groups = groups
-        if not len(self.linked):  # a lone number has a Gaussian too
+        if groups.size and not len(self.linked):  # a lone number has a Gaussian too
             self.linked = np.flatnonzero(schema.scaled)
 
     def buffers(self) -> dict[str, Tensor]:
         size = len(self.linked) + self.groups.shape[-1]
         grouped = {"grouped_loc": torch.zeros(size), "grouped_tril": torch.eye(size)}
-        return super().buffers() | grouped
+        return super().buffers() | (grouped if self.groups.size else {})
 
     def chain(self, tensors: Tensors, context: Tensor | None) -> GroupedChain:
         chain = super().chain(tensors, context)
         return GroupedChain(
             **{field.name: getattr(chain, field.name) for field in dataclasses.fields(chain)},
             groups=self.groups,
-            grouped_loc=tensors["grouped_loc"],
-            grouped_tril=tensors["grouped_tril"],
+            grouped_loc=tensors.get("grouped_loc", chain.gaussian_loc),
+            grouped_tril=tensors.get("grouped_tril", chain.gaussian_tril),
         )
 
     def start_gaussian(self, tensors: Tensors, x: Tensor) -> None:
         super().start_gaussian(tensors, x)
+        if not self.groups.size:
+            return
         z = take(start.standardised(tensors, x), self.linked)
         loc, covariance = full.fit(joined([z, indicator_values(x, self.groups)]))
         tensors["grouped_loc"].copy_(loc)
@@ -81,8 +82,7 @@ class TableModule(OrderlessNADEModule):
     ) -> None:
         super().__init__(variables, **options)
         self._groups = np.array(groups, np.int64).reshape(-1, 2).T
-        if len(groups):
-            self._build(GroupedWeights(self._schema, self.context_features, self._groups))
+        self._build(GroupedWeights(self._schema, self.context_features, self._groups))
 
     def _config(self) -> dict[str, Any]:
         return super()._config() | {"groups": self._groups.T.tolist()}

@@ -64,7 +64,10 @@ class Training:
                 depth=size.depth,
                 own_order=size.own_order,
                 order=sorted(range(len(variables)), key=lambda k: variables[k].scaled),
-            ).double()
+            )
+        # The layers learn in float32, while units and rows have float64's digits from the start.
+        for name, buffer in module.named_buffers():
+            setattr(module, name, buffer.double() if buffer.is_floating_point() else buffer)
         self._train(module, validation=size.validation, skip_holes=not informative_holes)
 
     def network(self, edges: Any, conditionals: Mapping[Any, str] | None) -> None:
@@ -91,9 +94,9 @@ class Training:
             train(module, self.x, self.noise, weights=self.weights, **self.options, **options)
         except KeyboardInterrupt:
             if not internals(module).is_fresh():
-                self.keep(module)
+                self.keep(module.double())
             raise
-        self.keep(module)
+        self.keep(module.double())
 
     def _named(self, edge: Any) -> Any:
         if not isinstance(edge, tuple | list):

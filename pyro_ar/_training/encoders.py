@@ -1,7 +1,7 @@
 """Training any torch module that maps a context to one of our distributions."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -40,6 +40,9 @@ class EncoderObjective(Objective):
     def defaults(self, rows: int) -> Defaults:
         defaults = self.inner.defaults(rows)
         return defaults._replace(lr=min(defaults.lr, ENCODER_LR))
+
+    def prepared(self, batches: Iterable[Batch], noise: Noise, held_out: bool) -> Iterator[Batch]:
+        return self.inner.prepared(batches, noise, held_out)
 
     def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         return self.inner.losses(batch, marginal, noise)

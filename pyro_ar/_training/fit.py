@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from .._chunks import chunk_size
 from .._models.module import DensityModule, Sample, fit_units, internals, models_in
-from .._models.objective import Batch, ColumnwiseObjective, Objective
+from .._models.objective import Batch, ColumnwiseObjective, Objective, in_groups, together
 from .._models.series import SeriesModule
 from .._progress import shows_progress
 from .._variables import Noise
@@ -134,7 +135,7 @@ def train(
         objective = own.objective()
         parts = [internals(part).objective() for part in own.parts]
         context_shape = (module.context_features,) if module.context_features else None
-        form = RowFormat(own.schema, next(module.parameters()), context_shape)
+        form = RowFormat(own.schema, objective.like, context_shape)
         folds = objective.members
     else:
         objective = EncoderObjective(module)
@@ -249,9 +250,9 @@ def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
     cells are missing.
     """
     first = _best_run(task, plan)
-    completing = functools.partial(_completed, copy.deepcopy(task.objective))
+    completing = functools.partial(_completed, copy.deepcopy(task.objective), task.train.form)
     train = task.train.changed(functools.partial(completing, Noise(task.noise.next_seed())))
-    valid = task.valid and task.valid.changed(lambda batch: completing(Noise(0), batch))
+    valid = task.valid and task.valid.changed(lambda batches: completing(Noise(0), batches))
     settings = plan[0]._replace(l1=first.l1, epochs=math.ceil(plan[0].epochs / 2))
     second = _best_run(task._replace(train=train, valid=valid), [settings])
     return FitResult(
@@ -263,9 +264,13 @@ def _in_two_stages(task: Task, plan: list[Settings]) -> FitResult:
 
 
 @torch.no_grad()
-def _completed(objective: Objective, noise: Noise, batch: Batch) -> Batch:
-    x = objective.completion(batch, noise)
-    return batch._replace(cells=dataclasses.replace(batch.cells, known=x))
+def _completed(
+    objective: Objective, form: RowFormat, noise: Noise, batches: Iterator[Batch]
+) -> Iterator[Batch]:
+    for group in in_groups(batches, chunk_size(objective.members * form.width)):
+        rows = objective.completion(together(group), noise)
+        for batch, x in zip(group, rows.split([len(own.cells) for own in group]), strict=True):
+            yield batch._replace(cells=dataclasses.replace(batch.cells, known=x))
 
 
 def _best_run(task: Task, plan: list[Settings]) -> FitResult:

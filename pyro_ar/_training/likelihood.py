@@ -1,12 +1,13 @@
 """A module's likelihood of some rows, as the weights, batches and losses that the loop takes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._chunks import chunk_size
 from .._evidence import Cells
 from .._inference.marginal import evidence_solvers, log_marginal
 from .._inference.particles.solver import Group, Sampler
@@ -52,14 +53,15 @@ class Likelihood:
         self.weights = weights_of(objective, settings, self.count)
         self.slack = SLACK if objective.members > 1 and by_column(objective) else 0.0
         # Each rank draws its own particles, and all shuffle alike.
-        own_noise = Noise(task.noise.next_seed() + task.group.rank)
-        self.sums = task.group.parallel(TrainingSums(task, own_noise))
+        self.own_noise = Noise(task.noise.next_seed() + task.group.rank)
+        self.sums = task.group.parallel(TrainingSums(task, self.own_noise))
         self.validator = Validator(objective, task.robust_loss)
 
     def batches(self) -> Iterator[Batch]:
-        _, train, _, group, noise, _ = self.task
+        objective, train, _, group, noise, _ = self.task
+        shuffled = train.shuffled(self.settings.batch_size, self.settings.repeats, group, noise)
         batch = None
-        for batch in train.shuffled(self.settings.batch_size, self.settings.repeats, group, noise):
+        for batch in objective.prepared(shuffled, self.own_noise, held_out=False):
             yield batch
         if batch is None:
             raise ValueError("the DataLoader ran dry; it must yield its rows again for each epoch")
@@ -123,13 +125,14 @@ class TrainingSums(nn.Module):
 
 
 class Validator:
-    """Scores held-out rows. Where unknown cells make that an estimate, the noise repeats."""
+    """Scores one set of held-out rows. Where that is an estimate, the noise repeats."""
 
     def __init__(self, objective: Objective, robust_loss: RobustLoss | None = None) -> None:
         self.objective = objective
         self.robust_loss = robust_loss
         self.plans: dict[int, list[Group]] = {}
         self.calls = 0
+        self.batches: list[Batch] | None = None  # if the rows are few enough to keep
 
     @torch.no_grad()
     def evaluate(self, rows: Rows, group: ProcessGroup) -> Score:
@@ -142,12 +145,21 @@ class Validator:
         parts = len(schema) if by_column(self.objective) else 1
         sums = torch.zeros(2, parts, dtype=torch.float64, device="cpu")
         weight = 0.0
-        for batch in rows.in_order(group):
+        for batch in self._batches(rows, group):
             losses = self.losses(batch, noise, self.plans if keep else None)
             sums += torch.stack(_sums(losses, batch, self.robust_loss, 1.0)).view(2, -1).cpu()
             weight += _total_weight(batch)
         weight, *totals = group.total(weight, *sums.flatten().tolist())
         return Score(*sums.new_tensor(totals).view_as(sums) / weight)
+
+    def _batches(self, rows: Rows, group: ProcessGroup) -> Iterable[Batch]:
+        if self.batches is not None:
+            return self.batches
+        batches = self.objective.prepared(rows.in_order(group), Noise(0), held_out=True)
+        if rows.index is None or rows.count > chunk_size(rows.form.width):
+            return batches
+        self.batches = list(batches)
+        return self.batches
 
     @torch.no_grad()
     def losses(

@@ -19,6 +19,8 @@ from .sources import Raw, RowFormat, Source
 
 COPIES = 4  # of a chunk that exist at once while it is cast and checked
 
+Change = Callable[[Iterator[Batch]], Iterator[Batch]]
+
 
 class Rows:
     """Some rows of a source. One of weight 0 is left out."""
@@ -42,7 +44,7 @@ class Rows:
         self.count = 0 if self.index is None else len(self.index)  # validation counts a stream
         self.has_holes = False  # unknown cells without a range or a set
         self.has_regions = False
-        self.change: Callable[[Batch], Batch] = lambda batch: batch
+        self.change: Change = iter
 
     @functools.cached_property
     def mean_weight(self) -> float:
@@ -83,8 +85,8 @@ class Rows:
         held_out[shuffled] = (edges / self.count).floor().diff() / copies
         return self._shared(1 - held_out), self._shared(held_out)
 
-    def changed(self, change: Callable[[Batch], Batch]) -> Self:
-        """The same rows, with a function applied to each batch."""
+    def changed(self, change: Change) -> Self:
+        """The same rows, with a function applied to the batches of each pass."""
         new = copy.copy(self)
         new.change = change
         return new
@@ -109,8 +111,7 @@ class Rows:
         """The index, in parts of bounded memory."""
         if self.index is None:
             return None
-        width = max(self.form.schema.outputs, self.form.features)
-        return self.index.split(chunk_size(COPIES * width)) if self.count else []
+        return self.index.split(chunk_size(COPIES * self.form.width)) if self.count else []
 
     def read(self, parts: Sequence[Tensor] | None) -> Iterator[tuple[Raw, Tensor | None]]:
         """Each batch as the user holds it, with its part of the index."""
@@ -153,7 +154,7 @@ class Rows:
     def _batches(self, parts: Sequence[Tensor] | None, group: ProcessGroup) -> Iterator[Batch]:
         if parts is not None:
             parts = [part[group.rank :: group.size] for part in parts if len(part) > group.rank]
-        return (self.change(self.batch(raw, index)) for raw, index in self.read(parts))
+        return self.change(self.batch(raw, index) for raw, index in self.read(parts))
 
     def _subset(self, index: Tensor) -> Self:
         part = copy.copy(self)

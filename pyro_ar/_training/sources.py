@@ -32,6 +32,7 @@ class RowFormat:
         self.like = like  # for the dtype and the device of rows
         self.context_shape = context_shape  # of one row's context, if there is to be one
         self.features = math.prod(context_shape) if context_shape is not None else 0
+        self.width = max(schema.outputs, self.features)  # the numbers that a row takes
 
     def require_context(self, context: Any) -> None:
         require_context(context, self.features)

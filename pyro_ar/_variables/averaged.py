@@ -9,6 +9,7 @@ from torch import Tensor
 from .._tensors import log_sum, pick, widened
 from .conditional import Condition, Conditional, pooled
 from .noise import Uniforms
+from .quantised import Quantised
 from .region import Region
 from .units import Units
 from .variable import Variable
@@ -118,6 +119,8 @@ class MemberMean(Averaged):
 
 def mean_of_members(variable: Variable, outputs: Tensor, units: Units) -> Conditional:
     """The conditionals (...) of one or more members' ``outputs`` (..., M, O)."""
+    if isinstance(variable, Quantised):
+        return variable.mean_of_members(outputs, units)
     if outputs.shape[-2] == 1:
         return variable.conditional(outputs.squeeze(-2), units)
     return MemberMean(variable, outputs, units)

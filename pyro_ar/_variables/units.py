@@ -1,13 +1,14 @@
 """Between a user's units and a network's."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._tensors import take
+from .columnar import join_columns, take_columns
 
 
 class Units(NamedTuple):
@@ -76,8 +77,14 @@ class Units(NamedTuple):
 
     def columns(self, columns: np.ndarray) -> "Units":
         """The units of some columns of rows (..., D)."""
-        tails = None if self.tails is None else take(self.tails, columns, -2)
-        return Units(take(self.loc, columns), take(self.scale, columns), tails)
+        return self.map(lambda part: take_columns(part, columns))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Units":
+        """With a function applied to the loc, the scale, the knee and the reach."""
+        tails = self.tails
+        if tails is not None:
+            tails = join_columns([function(part).unsqueeze(-1) for part in tails.unbind(-1)])
+        return Units(function(self.loc), function(self.scale), tails)
 
 
 # For variables that ignore their units. Scalars on the CPU combine with tensors on any device.

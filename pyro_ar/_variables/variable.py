@@ -64,11 +64,6 @@ class Variable(ABC):
         return self.outputs if self.one_hot else 1
 
     @property
-    def feature_count(self) -> int:
-        """How many further inputs a value has in an orderless network."""
-        return 0
-
-    @property
     def states(self) -> int | None:
         """The number of values, or None unless the variable is finite."""
         low, high = self.bounds

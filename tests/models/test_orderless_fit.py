@@ -13,10 +13,11 @@ from pyro_ar._evidence import Cells, cells_of
 from pyro_ar._models.base import joint_of
 from pyro_ar._models.module import internals
 from pyro_ar._models.objective import Batch
-from pyro_ar._models.orderless import masks, network
+from pyro_ar._models.orderless import masks
 from pyro_ar._models.orderless.distribution import chain_of
 from pyro_ar._models.orderless.gaussians import full as gaussian
 from pyro_ar._models.orderless.holes import fill_holes, fill_regions
+from pyro_ar._models.orderless.shared import chain as shared
 from pyro_ar._variables import Noise
 
 from .. import reference
@@ -217,12 +218,12 @@ def test_em_invents_no_tight_relation_where_complete_rows_are_rare():
 
 
 def test_bfloat16_products_give_nearly_the_same_gradient(monkeypatch):
-    monkeypatch.setattr(network, "BFLOAT16_WIDTH", 1)
+    monkeypatch.setattr(shared, "BFLOAT16_WIDTH", 1)
     module = build(NOMINAL).float()
     x = module().sample((256,))
     found = {}
     for available in (False, True):
-        monkeypatch.setattr(network, "has_bfloat16", lambda available=available: available)
+        monkeypatch.setattr(shared, "has_bfloat16", lambda available=available: available)
         own = gradients(losses(module, x).mean(), module)
         found[available] = torch.cat([gradient.flatten() for gradient in own])
     assert 0 < (found[True] - found[False]).norm() < 0.03 * found[False].norm()

@@ -155,6 +155,18 @@ def test_a_copy_comes_only_from_an_earlier_cell():
         assert_close(d.log_prob(rows), d.given(torch.full((2,), NAN)).log_prob(rows))
 
 
+def test_a_total_beside_a_label_is_asked_for_in_the_units_that_it_was_trained_in():
+    """Whole numbers are known to a step at best, which once counted only in a pass over all."""
+    rng = np.random.default_rng(0)
+    parts = rng.integers(300, size=(400, 2)).astype(float)
+    x = np.column_stack([rng.integers(2, size=400), parts, parts.sum(-1)])
+    variables = [ar.Binary(), *(infer_quantised(cells) for cells in x.T[1:])]
+    module = ar.OrderlessNADEModule(variables, shared=False, hidden=4).double()
+    module.initialize(x)
+    d, rows = module(), torch.tensor(x[:9])
+    assert_close(d.log_prob(rows), d.given(torch.full((4,), NAN)).log_prob(rows), atol=1e-3, rtol=0)
+
+
 def test_factors_condition_as_their_full_covariance_does():
     loc, noise = torch.rand(2, 7).double() + 0.1
     loadings = torch.randn(7, 3).double()

@@ -61,18 +61,29 @@ def test_a_number_beyond_the_range_can_be_given(table):
 def test_the_module_scores_complete_rows_as_the_table_does(table):
     df = pets(600).dropna()
     x = table.encode(df)
-    np.testing.assert_allclose(table.module_().log_prob(x).detach(), table.score_samples(df))
+    np.testing.assert_allclose(
+        table.module_().log_prob(x).detach(), table.score_samples(df), atol=1e-4
+    )
     assert table.edges or table.module_().hidden(x).shape == (len(df), 32)
 
 
 def test_a_rows_answers_depend_on_neither_its_neighbours_nor_the_chunks(table, monkeypatch):
     df = pets(30)
     scores, filled = table.score_samples(df), table.impute(df)
-    monkeypatch.setattr(answers, "rows_in_a_chunk", lambda *_, **__: 7)
+    monkeypatch.setattr(answers, "chunk_size", lambda _: 7)
     np.testing.assert_allclose(table.score_samples(df[::-2]), scores[::-2], atol=1e-9)
     assert_frame_equal(
         table.impute(df[::-2]), filled[::-2], rtol=0, atol=0.3 if table.edges else 1e-6
     )
+
+
+def test_a_row_scores_identically_in_any_batch():
+    table = shops()
+    df = table.sample(700, random_state=0)
+    df = df.mask(np.random.default_rng(0).random(df.shape) < 0.1)
+    scores = table.score_samples(df)
+    for rows in (slice(0, 1), slice(5, 12), slice(None, None, -3), slice(100, 231)):
+        np.testing.assert_allclose(table.score_samples(df[rows]), scores[rows], rtol=1e-13)
 
 
 def test_a_cell_against_the_others_is_its_query(table):

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from pyro_ar._models.orderless.predicted import Predicted
 from pyro_ar._variables import Region, Schema, Uniforms, Units
 from pyro_ar._variables.averaged import Averaged
 from pyro_ar._variables.pooled import Pooled
 from pyro_ar._variables.quantised import infer_quantised
 from pyro_ar._variables.quantised.batched import QuantisedColumns
-from pyro_ar._variables.row import Outputs
 from pyro_ar._variables.support import support_of
 
 rng = np.random.default_rng(0)
@@ -216,7 +216,8 @@ def test_any_column_can_be_scored_and_drawn(cells, repeated):
     units = Units(x.mean(), x.std(correction=0).clamp(min=1e-9))
     d = variable.conditional(variable.start(units.standardize(x)), units)
     drawn = d.draw(Uniforms(*torch.rand(2, 50, dtype=torch.float64)))
-    assert d.log_prob(x).isfinite().all() and variable.statistics(x).features(x).isfinite().all()
+    assert d.log_prob(x).isfinite().all()
+    assert QuantisedColumns(Schema.of([variable])).features(x[:, None], x.dtype).isfinite().all()
     assert (variable.statistics(x).locate(x).penalty == 0).all()
     assert variable.low <= drawn.min() and drawn.max() <= variable.high
 
@@ -226,19 +227,49 @@ def test_columns_score_together_as_they_do_alone():
     x = number(np.stack([cells[:9] for cells in COLUMNS.values()], -1))
     units = Units(*map(torch.stack, zip(*(d.units for d in alone), strict=True)))
     schema = Schema.of([d.variable for d in alone])
-    predicted = Outputs(schema, torch.cat([d.outputs for d in alone], -1).float(), units)
-    found = QuantisedColumns(schema).log_probs(predicted, None, x)
-    inputs = [
-        torch.cat([x[:, k, None], v.statistics(x).features(x[:, k])], -1)
-        for k, v in enumerate(schema)
-    ]
-    assert_close(QuantisedColumns(schema).encode(x, x), torch.cat(inputs, -1))
-    assert_close(
-        found.T,
-        torch.stack([d.log_prob(own) for d, own in zip(alone, x.T, strict=True)]),
-        rtol=1e-5,
-        atol=1e-5,
-    )
+    outputs = torch.cat([d.outputs for d in alone], -1).float()
+    found = Predicted(schema, outputs, units, x[:, :0]).log_prob(x)
+    expected = torch.stack([d.log_prob(own) for d, own in zip(alone, x.T, strict=True)], -1)
+    assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_the_features_are_ranks_and_flags():
+    variables = [infer_quantised(cells) for cells in COLUMNS.values()]
+    x = np.stack(list(COLUMNS.values()), -1)
+    columns = QuantisedColumns(Schema.of(variables))
+    found = columns.features(number(x), torch.float64).numpy()
+    for k, variable in enumerate(variables):
+        flags = x[:, k, None] == np.array(variable.spikes[:16])
+        rank = np.interp(x[:, k], variable.knots, variable.scores)
+        expected = np.column_stack([rank, np.isin(x[:, k], variable.spikes), flags])
+        np.testing.assert_allclose(found[:, columns.feature_columns == k], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_members_pool_into_one_mixture(name):
+    parts = conditional(name, rows=(3,))
+    pooled = parts.variable.mean_of_members(parts.outputs[:, 0], parts.units)
+    mean = Averaged(parts, number([1 / 3] * 3).log())
+    x, levels = number(COLUMNS[name][:20]), number([0.01, 0.3, 0.5, 0.99])
+    assert_close(pooled.log_prob(x), mean.log_prob(x))
+    assert_close(pooled.icdf(levels), mean.icdf(levels))
+    assert_close(pooled.moments(), mean.moments())
+
+
+@pytest.mark.parametrize("location", [-1e4, -50, 50, 1e4])
+def test_a_component_far_outside_the_range_is_an_exponential_tail_within_it(location):
+    variable = infer_quantised(COLUMNS["smooth"])
+    outputs = torch.zeros(variable.outputs, dtype=torch.float64)
+    outputs[variable.components : 2 * variable.components] = -math.inf  # the ranked ones
+    outputs[variable.regressed] = location
+    d = variable.conditional(outputs, Units(number(0.0), number(1.0)))
+    scale = math.log(2) + 5e-4
+    end, side = (variable.low, 1) if location < 0 else (variable.high, -1)
+    distance = scipy.stats.truncexpon((variable.high - variable.low) / scale, scale=scale)
+    assert side * (d.icdf(number(0.5)) - end) == pytest.approx(distance.median())
+    assert side * (d.moments()[0] - end) == pytest.approx(distance.mean(), rel=1e-4)
+    drawn = d.draw(Uniforms(*torch.rand(2, 2000, dtype=torch.float64)))
+    assert scipy.stats.kstest(side * (drawn - end), distance.cdf).pvalue > 1e-3
 
 
 def test_declared_bounds_widen_the_range_and_keep_the_step():

@@ -22,7 +22,7 @@ def skilled(rows):
 def test_a_rule_conditions_as_a_filter_would(table):
     rows, plain = table.sample(1500, where=skilled), table.sample(8000)
     assert rows.index.equals(pd.RangeIndex(1500)) and skilled(rows).all()
-    assert rows.weight.is_unique
+    assert not rows.duplicated().any()  # weights near 1e9 alone coincide under 3% of seeds
     expected = plain[skilled(plain)].pet.value_counts(normalize=True)
     assert (rows.pet.value_counts(normalize=True) - expected).abs().max() < 0.05
     assert_frame_equal(table.sample(5, where=skilled), table.sample(5, where=skilled))

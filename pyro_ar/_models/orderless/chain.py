@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from ... import _checks as checks
 from ..._chunks import chunk_size
 from ..._scan import runtime
-from ..._tensors import constant, joined, take
-from ..._variables import Conditional, Region, Uniforms
+from ..._tensors import constant, joined, mapped, take
+from ..._variables import Conditional, Noise, Region, Uniforms
+from ..._variables.columnar import columnar, join_columns
 from ..._variables.conditional import Point
 from ..._variables.mixture import NODES
 from ..._variables.row import Conditionals, Listed
 from ..chain import Swept
-from .gaussians.full import Normals
 from .network import OrderlessNetwork
 from .predicted import Picked, Predicted
 
@@ -40,16 +40,12 @@ class OrderlessChain(OrderlessNetwork):
         """The state after some cells (..., D) of rows (..., D) are shown. Others may be NaN."""
 
     @abstractmethod
-    def read_also(self, state: Any, x: Tensor, shown: Tensor, new: Tensor, column: int) -> Any:
-        """``read``, from the ``state`` before one column was shown in the ``new`` rows (...)."""
+    def read_also(self, state: Any, cell: Tensor, new: Tensor, column: int) -> Any:
+        """The state once a column's cells (...) are shown in the ``new`` rows (...) too."""
 
     @abstractmethod
     def one(self, state: Any, column: int) -> Predicted:
         """One hidden column's conditional."""
-
-    @abstractmethod
-    def normals(self, x: Tensor, shown: Tensor) -> Normals | None:
-        """The Gaussian's prediction of each hidden cell, if there is a Gaussian."""
 
     @abstractmethod
     def hidden(self, x: Tensor) -> Tensor:
@@ -57,10 +53,23 @@ class OrderlessChain(OrderlessNetwork):
 
     def read_before(self, x: Tensor, position: int) -> Any:
         """``read`` the cells that the conditional at a position may see."""
+        if not position and self.evidence is not None:  # whose batch may be far smaller
+            x = self.evidence
         return self.read(x, self.shown_at(position))
+
+    def draw(self, state: Any, column: int, uniforms: Uniforms) -> Tensor:
+        """One hidden column's cells (...)."""
+        return self.one(state, column)[0].draw(uniforms)
 
     def predict(self, x: Tensor, shown: Tensor, column: int) -> Conditional:
         return self.one(self.read(x, shown), column)[0]
+
+    def predictions(self, x: Tensor) -> Callable[[int, Tensor], Conditional]:
+        state = mapped(Tensor.contiguous, self.read(x, ~x.isnan()))
+        return lambda column, rows: self.one(mapped(lambda part: part[rows], state), column)[0]
+
+    def complete(self, x: Tensor, noise: Noise) -> Tensor:
+        return self._walk(x, 0, len(self.schema), self.schema.uniforms(x, noise), kept=False).rows
 
     def conditionals(self, x: Tensor) -> Conditionals:
         by_position = self._walk(x, 0, len(self.schema)).conditionals
@@ -110,30 +119,35 @@ class OrderlessChain(OrderlessNetwork):
         cells = take(x, self.schema.order[start:stop])
         return self._walk(x, start, stop).conditionals.log_prob(cells)
 
-    def _walk(self, x: Tensor, start: int, stop: int, uniforms: Uniforms | None = None) -> Swept:
-        """The conditionals of some positions. With ``uniforms``, NaN cells are drawn on the way."""
+    def _walk(
+        self, x: Tensor, start: int, stop: int, uniforms: Uniforms | None = None, kept: bool = True
+    ) -> Swept:
+        """Pass some positions. With ``uniforms``, NaN cells are drawn on the way.
+
+        Unless the conditionals are to be ``kept``, the result lists none.
+        """
         fixed = self._fixed()
-        indices = torch.arange(len(self.schema), device=x.device)
         seen = self.overruled(x)
-        shown = self.shown_at(start)
+        cells = list(columnar(seen).unbind(-1))
+        hidden = ~self.shown_at(start)
         state = self.read_before(seen, start)
         conditionals: list[Conditional] = []
         for step, column in enumerate(self.schema.order[start:stop].tolist()):
             if column in fixed:
-                conditionals.append(Point(self.settle(self._blank)[..., column]))
+                conditionals += [Point(self.settle(self._blank)[..., column])] * kept
                 continue
-            free = self.one(state, column)[0]
-            conditionals.append(self.pinned(free, column))
+            if kept:
+                free = self.one(state, column)[0]
+                conditionals.append(self.pinned(free, column))
             if uniforms is not None:
-                drawn = free.draw(uniforms.at(step)).unsqueeze(-1)
-                seen = drawn.where((indices == column) & seen[..., column, None].isnan(), seen)
+                noise = uniforms.at(step)
+                drawn = free.draw(noise) if kept else self.draw(state, column, noise)
+                cells[column] = drawn.where(cells[column].isnan(), cells[column])
             if start + step + 1 < stop:
-                new = ~shown[..., column]
-                shown = shown | (indices == column)
-                state = self.read_also(state, seen, shown, new, column)
+                state = self.read_also(state, cells[column], hidden[..., column], column)
         if uniforms is not None:
             passed = constant(self.schema.rank < stop, x)
-            x = seen.where(passed & x.isnan(), x)
+            x = join_columns([cell[..., None] for cell in cells]).where(passed & x.isnan(), x)
         return Swept(x, Listed(conditionals))
 
     def shown_at(self, position: int) -> Tensor:

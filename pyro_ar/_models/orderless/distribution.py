@@ -183,7 +183,7 @@ def _packed(joint: Joint, blank: Tensor, column: int) -> Tensor:
     """A marginal's outputs, loc, scale and any tails, side by side, so that chunks can join."""
     marginal = chain_of(joint).marginal(column)
     units = marginal.units
-    parts = [marginal.whole_outputs().flatten(-2), units.loc, units.scale]
+    parts = [marginal.outputs_of(0).flatten(-2), units.loc, units.scale]
     if units.tails is not None:
         parts.append(units.tails[..., 0, :])
     parts = [torch.atleast_1d(part).to(blank) for part in parts]

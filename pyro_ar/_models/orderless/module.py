@@ -106,7 +106,9 @@ class OrderlessNADEModule(AutoregressiveModule):
         self._weights.adopt(self._schema, state)
 
     def _objective(self) -> OrderlessObjective:
-        return self._weights.objective(self, self.dropout, self.own_order)
+        return self._weights.objective(
+            self, self._tensors, dropout=self.dropout, own_order=self.own_order
+        )
 
     def _config(self) -> dict[str, Any]:
         return {

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..._evidence import Cells
@@ -14,7 +13,6 @@ from .chain import OrderlessChain
 from .distribution import chain_of
 from .holes import Filled, fill_holes, fill_regions
 from .network import Dropout
-from .predicted import Predicted
 
 MAX_EPOCHS = 3000
 HELD_OUT_MASKS = 1024  # which few held-out rows make up by having several each
@@ -39,38 +37,49 @@ class OrderlessObjective(Objective):
         self.dropout = dropout
         self.own_order = own_order
 
+    @property
+    def like(self) -> Tensor:
+        return self.module.get_buffer("scale")
+
     def completion(self, batch: Batch, noise: Noise) -> Tensor:
         chain = chain_of(self.joint(batch)).rounded()
         x = fill_regions(chain, batch.cells, noise).x
         return fill_holes(chain, x, self.passes, noise).where(~batch.cells.restricted(), math.nan)
 
 
+class Counted(NamedTuple):
+    """How each cell's log-probability enters the loss."""
+
+    weights: Tensor
+    fixed: Tensor  # the part of its loss that no weight of the network moves
+
+    @classmethod
+    def of(cls, chain: OrderlessChain, cells: Cells, filled: Filled, weights: Tensor) -> "Counted":
+        """For N rows, with ``weights`` (N, D) that average 1 over the masks.
+
+        The log of a column's scale counts once under any mask, so that a row's loss does not swing
+        with the units.
+        """
+        counted = weights.new_ones(()) if cells.complete else (~filled.x.isnan()).to(weights.dtype)
+        if cells.weights is not None:
+            counted = counted * cells.weights.where(~cells.known.isnan(), 1)
+        weights = weights * counted
+        fixed = filled.log_probs
+        if chain.schema.any_scaled:
+            fixed = fixed + (counted - weights) * chain.scale.log()
+        if cells.regions:
+            fixed = fixed.where(cells.possible().unsqueeze(-1), math.inf)
+        return cls(weights, fixed)
+
+    def losses(self, log_probs: Tensor, finite: bool = False) -> Tensor:
+        """Unless all are ``finite``, the log-probability of a cell of weight 0 may not be."""
+        if not finite:
+            log_probs = log_probs.where(self.weights > 0, 0)
+        return self.fixed.addcmul(self.weights, log_probs, value=-1)
+
+
 def dropping(share: float | None, noise: Noise) -> Dropout | None:
     return functools.partial(drop, share, noise) if share else None
-
-
-def cell_losses(
-    chain: OrderlessChain, predicted: Predicted, cells: Cells, filled: Filled, weights: Tensor
-) -> Tensor:
-    """Each member's loss (..., M, D) in each cell, times its ``weights`` (..., D).
-
-    Those average 1 over the masks. The log of a column's scale counts once under any mask, so that
-    a row's loss does not swing with the units.
-    """
-    x, counted = filled.x, weights.new_ones(())
-    if not cells.complete:
-        known = ~x.isnan()
-        x, counted = x.where(known, chain.typical), known.to(weights.dtype)
-    if cells.weights is not None:
-        counted = counted * cells.weights.where(~cells.known.isnan(), 1)
-    weights = weights * counted
-    fixed = filled.log_probs
-    log_probs = predicted.member_log_probs(x, training=torch.is_grad_enabled())
-    if chain.schema.any_scaled:
-        fixed = fixed + (counted - weights) * chain.own_units(chain.columns()).scale.log()
-        log_probs = log_probs.where(weights.unsqueeze(-2) > 0, 0)  # a shown cell's may be infinite
-    losses = fixed.unsqueeze(-2) - weights.unsqueeze(-2) * log_probs
-    return losses.where(cells.possible()[..., None, None], math.inf) if cells.regions else losses
 
 
 def drop(share: float, noise: Noise, units: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The conditionals that one pass of an orderless network gives, with its members' outputs."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +9,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import constant, log_sum
+from ... import _checks as checks
+from ..._tensors import constant, log_sum, widened
 from ..._variables import Conditional, Schema, Units, Variable
 from ..._variables.averaged import mean_of_members
-from ..._variables.quantised.batched import quantised_columns
+from ..._variables.columnar import ahead, behind, join_columns, take_columns
+from ..._variables.quantised.batched import Placed, quantised_columns
 from ..._variables.row import Conditionals, Outputs
 from ..._variables.units import UNSCALED
+
+
+class Targets(NamedTuple):
+    """Cells that are ready to be scored under any outputs.
+
+    Each tensor ends in (m, ...), for m members, or 1 if they have the same rows (...).
+    """
+
+    schema: Schema
+    placed: Placed | None  # the quantised cells
+    others: Tensor  # (S, m, ...)
+    units: Units | None  # (S, m, ...), of the others if any is scaled, with the tails' pair first
+
+    @classmethod
+    def of(
+        cls, schema: Schema, x: Tensor, units: Units, copied: Tensor, dtype: torch.dtype
+    ) -> "Targets":
+        """For rows (..., D) of the whole batch shape, and outputs of this ``dtype``."""
+        quantised = quantised_columns(schema)
+        x = x.unsqueeze(-2)
+        units = units.unsqueeze(-2) if schema.any_scaled else units
+        placed = None
+        if len(quantised.columns):
+            copied = copied.unsqueeze(-2).expand(*x.shape[:-1], -1)
+            placed = quantised.place(x, units, copied, widened(x.new_empty(0, dtype=dtype)).dtype)
+            x = take_columns(x, quantised.others)
+        if not schema.scaled[quantised.others].any():
+            return cls(schema, placed, ahead(x), None)
+        loc, scale, tails = units.columns(quantised.others).map(
+            lambda part: ahead(part.expand_as(x))
+        )
+        own = Units(loc, scale, None if tails is None else tails.movedim(-1, 0))
+        return cls(schema, placed, ahead(x), own)
+
+    def log_probs(self, outputs: Tensor, training: bool = False) -> Tensor:
+        """Each member's log-probability (..., M, D) of each cell, under outputs (..., M, O)."""
+        quantised = quantised_columns(self.schema)
+        if self.placed is None:
+            return self._of_others(self.schema, outputs)
+        terms = behind(quantised.log_probs(self.placed, ahead(widened(outputs)), training))
+        if quantised.other_schema is None:
+            return terms
+        others = self._of_others(
+            quantised.other_schema, take_columns(outputs, quantised.other_outputs)
+        )
+        place = np.argsort(np.append(quantised.columns, quantised.others))
+        return take_columns(join_columns([terms, others]), place)
+
+    def _of_others(self, schema: Schema, outputs: Tensor) -> Tensor:
+        x = behind(self.others)
+        units = UNSCALED
+        if self.units is not None:
+            loc, scale, tails = self.units
+            units = Units(loc, scale, None if tails is None else tails.movedim(0, -1)).map(behind)
+        return Outputs(schema, outputs.to(x.dtype), units).log_prob(x)
 
 
 class Picked(NamedTuple):
@@ -34,19 +90,21 @@ class Picked(NamedTuple):
 
 @dataclass(frozen=True)
 class Predicted(Conditionals):
-    """Each of S cells has the mean of M members' conditionals."""
+    """Each of S cells has the mean of M members' conditionals.
+
+    No network can repeat a number to its last digit, so the cells that a column may copy come
+    beside its outputs.
+    """
 
     schema: Schema
     outputs: Tensor  # (..., M, O), perhaps in a lower precision than the rows
     units: Units  # (..., S)
-    copied: Tensor | None  # (..., O), the values that belong in the copy sources' outputs
-    dtype: torch.dtype  # of the rows
+    copied: Tensor  # (..., Q), the cells of the copy sources, or NaN, in the dtype of the rows
 
     def __getitem__(self, cell: int) -> Conditional:
         variable = self.schema.variables[cell]
-        outputs = self.whole_outputs()[..., self.schema.output_slice(cell)]
         units = self.units.column(cell) if variable.scaled else UNSCALED
-        return mean_of_members(variable, outputs, units)
+        return mean_of_members(variable, self.outputs_of(cell), units)
 
     def log_prob(self, x: Tensor) -> Tensor:
         members = self.outputs.shape[-2]
@@ -54,31 +112,19 @@ class Predicted(Conditionals):
 
     def member_log_probs(self, x: Tensor, training: bool = False) -> Tensor:
         """Each member's log-probability (..., M, S) of the cells (..., S)."""
-        quantised = quantised_columns(self.schema)
-        x = x.unsqueeze(-2)
-        units = self.units.unsqueeze(-2) if self.schema.any_scaled else UNSCALED
-        if not len(quantised.columns):
-            return Outputs(self.schema, self.outputs.to(self.dtype), units).log_prob(x)
-        batch = torch.broadcast_tensors(self.outputs[..., :1], units.loc[..., :1], x[..., :1])[0]
-        rows = *batch.shape[:-2], 1, -1
-        outputs = Outputs(self.schema, self.outputs.expand(*batch.shape[:-1], -1), units)
-        copied = None if self.copied is None else self.copied.unsqueeze(-2).expand(rows)
-        return quantised.log_probs(outputs, copied, x.expand(rows), training)
+        shapes = x.shape[:-1], self.outputs.shape[:-2], self.units.loc.shape[:-1]
+        batch = checks.broadcast("parameters and values", *shapes)
+        x = x.expand(*batch, -1)
+        targets = Targets.of(self.schema, x, self.units, self.copied, self.outputs.dtype)
+        return targets.log_probs(self.outputs.expand(*batch, -1, -1), training)
 
-    def without_copies(self, slots: np.ndarray) -> "Predicted":
-        """With the copy sources hidden from some of the outputs (O,)."""
-        if self.copied is None:
-            return self
-        hidden = constant(slots, self.copied)
-        return dataclasses.replace(self, copied=self.copied.masked_fill(hidden, math.nan))
-
-    def whole_outputs(self) -> Tensor:
-        """The outputs (..., M, O) as the variables take them."""
-        outputs = self.outputs.to(self.dtype)
-        if self.copied is None:
+    def outputs_of(self, cell: int) -> Tensor:
+        """One cell's outputs (..., M, O) as its variable takes them, with any copies first."""
+        outputs = self.outputs[..., self.schema.output_slice(cell)].to(self.copied.dtype)
+        if not len(own := np.flatnonzero(quantised_columns(self.schema).copiers == cell)):
             return outputs
-        slots = constant(quantised_columns(self.schema).sources >= 0, outputs)
-        return self.copied.unsqueeze(-2).where(slots, outputs)
+        copied = self.copied[..., None, own[0] : own[-1] + 1]
+        return join_columns([copied, outputs[..., len(own) :]])
 
     def picked(self, cells: Tensor, limit: int | None = None) -> Iterator[Picked]:
         """The conditionals of some ``cells`` (..., S), which have the whole batch shape.
@@ -87,9 +133,11 @@ class Predicted(Conditionals):
         """
         schema = self.schema
         shape = cells.shape
-        outputs = self.whole_outputs()
-        outputs = outputs.expand(*shape[:-1], -1, -1).reshape(-1, *outputs.shape[-2:]).mT
+        outputs = self.outputs.expand(*shape[:-1], -1, -1).reshape(-1, *self.outputs.shape[-2:]).mT
+        copied = self.copied.expand(*shape[:-1], -1).reshape(len(outputs), self.copied.shape[-1])
+        copiers = quantised_columns(schema).copiers
         starts = constant(schema.output_start, cells)
+        first_copies = constant(copiers.searchsorted(range(len(schema))), cells)
         for variable, group in schema.groups.items():
             found = schema.cells(cells, variable).reshape(-1, len(group)).nonzero()
             own = torch.arange(variable.outputs, device=cells.device)
@@ -98,13 +146,12 @@ class Predicted(Conditionals):
                 rows = part[:, 0]
                 columns = constant(group, cells)[part[:, 1]]
                 units = _at(self.units, shape, rows, columns) if variable.scaled else UNSCALED
-                values = outputs[rows[:, None], starts[columns, None] + own].mT
+                values = outputs[rows[:, None], starts[columns, None] + own].mT.to(copied.dtype)
+                if count := int((copiers == group[0]).sum()):
+                    copies = copied[rows[:, None], first_copies[columns, None] + own[:count]]
+                    values = join_columns([copies.unsqueeze(-2), values[..., count:]])
                 yield Picked(rows, columns, variable, values, units)
 
 
 def _at(units: Units, shape: torch.Size, rows: Tensor, columns: Tensor) -> Units:
-    loc = units.loc.expand(shape).reshape(-1, shape[-1])[rows, columns]
-    scale = units.scale.expand(shape).reshape(-1, shape[-1])[rows, columns]
-    if units.tails is None:
-        return Units(loc, scale)
-    return Units(loc, scale, units.tails.expand(*shape, 2).reshape(-1, shape[-1], 2)[rows, columns])
+    return units.map(lambda part: part.expand(shape).reshape(-1, shape[-1])[rows, columns])

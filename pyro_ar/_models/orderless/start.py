@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..._tensors import constant, take, thinned
 from ..._variables import Schema, Units
-from ..._variables.quantised import Quantised
 from ..._variables.scales import frequent_value
 from ..joint import rows_in_a_chunk
 from ..start import inliers
@@ -48,15 +47,15 @@ def set_input_units(chain: OrderlessChain, x: Tensor, with_units: np.ndarray) ->
 def shifted_numbers(schema: Schema, x: Tensor, linked: np.ndarray, covariance: Tensor) -> Tensor:
     """Whether each column's (D,) mixture should take the Gaussian's units.
 
-    A frequent value would move about in those, unless it is a quantised type's spike.
+    A frequent value would move about in those, unless its point mass lies outside the mixture.
     """
     shifted = x.new_zeros(len(schema))
     left = unexplained(covariance) / covariance.diagonal()
     for column, share in zip(linked.tolist(), left[: len(linked)].tolist(), strict=True):
-        cells = x[:, column]
+        cells, variable = x[:, column], schema.variables[column]
         shifted[column] = (
             share < TIGHT
-            or isinstance(schema.variables[column], Quantised)
+            or (variable.has_point_masses and not variable.discrete)
             or frequent_value(cells[~cells.isnan()]) is None
         )
     return shifted
@@ -96,6 +95,7 @@ def _residuals(chain: OrderlessChain, x: Tensor, shown: Tensor) -> Tensor:
     size = rows_in_a_chunk(chain)
     parts = []
     for rows, own in zip(x.split(size), shown.split(size), strict=True):
-        units = chain.output_units(chain.normals(rows, own), chain.columns())
+        normals = chain.by_column(chain.normals(rows, own), chain.columns())
+        units = chain.output_units(normals, chain.columns())
         parts.append(units.standardize(rows))
     return torch.cat(parts)

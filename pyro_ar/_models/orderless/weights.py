@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ... import _checks as checks
+from ..._tensors import constant
 from ..._variables import Schema
 from ..parameters import weight
 from .chain import OrderlessChain
@@ -47,9 +48,9 @@ class Weights(ABC):
 
     @abstractmethod
     def objective(
-        self, module: nn.Module, dropout: float | None, own_order: float
+        self, module: nn.Module, tensors: Callable[[], Tensors], **options: Any
     ) -> OrderlessObjective:
-        """How the module is trained."""
+        """How the module is trained, with its ``dropout`` and ``own_order``."""
 
     def buffers(self) -> dict[str, Tensor]:
         """What ``start`` sets, as it is before any data is seen."""
@@ -66,6 +67,17 @@ class Weights(ABC):
         self.schema = schema
         if "linked" in state and state["linked"].shape == self.linked.shape:
             self.linked = _linked_columns(state["linked"], schema)
+
+    def fields(self, tensors: Tensors, kind: type[OrderlessChain]) -> dict[str, Any]:
+        """The tensors of a chain, in which a column that ignores its units has the identity."""
+        fields: dict[str, Any] = {name: tensors.get(name) for name in kind.event_dims}
+        if not self.schema.scaled.all():
+            scaled = constant(self.schema.scaled, tensors["loc"])
+            fields["loc"] = tensors["loc"].where(scaled, 0)
+            fields["scale"] = tensors["scale"].where(scaled, 1)
+            if (tails := fields["tails"]) is not None:
+                fields["tails"] = tails.where(scaled[:, None], constant([math.inf, 0], tails))
+        return fields
 
     def require_room(
         self, members: tuple[int, ...], networks: tuple[int, ...], hidden: int, depth: int

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..._chunks import chunk_size
 from ..._evidence import Cells, Evidence, cells_of, event_regions
 from ..._inference.any_order import AnyOrderSolver
 from ..._models.any_order import AnyOrderChain
 from ..._models.base import Density, joint_of
-from ..._models.joint import rows_in_a_chunk
 from ..._variables import Noise
 from ..reading.layout import Layout
 from .engines import Inference
@@ -25,14 +25,16 @@ class Answers:
     def __init__(self, layout: Layout, d: Density, particles: int) -> None:
         self.columns = layout.columns
         chain = joint_of(d).chains[0]
-        self.engine = (
-            AnyOrderSolver(chain, particles)
-            if isinstance(chain, AnyOrderChain)
-            else Inference(d, particles)
-        )
-        self.schema = self.engine.joint.schema
-        self.like = self.engine.joint.like
-        self.chunk = rows_in_a_chunk(chain, extra=int(self.schema.states.sum()))
+        self.engine: AnyOrderSolver | Inference
+        if isinstance(chain, AnyOrderChain):
+            self.engine = AnyOrderSolver(chain, particles)
+            width = chain.column_width
+        else:
+            self.engine = Inference(d, particles)
+            width = chain.width + 2 * particles  # each has a value and a weight
+        self.schema = chain.schema
+        self.like = chain.like
+        self.chunk = chunk_size(width + int(self.schema.states.sum()))
 
     def scores(self, x: np.ndarray) -> np.ndarray:
         """The log-probability (N,) of each row's known cells."""

@@ -2,19 +2,37 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..._tensors import constant, log_sum_by_group, take
-from ..row import Outputs
+from ..._tensors import constant
+from ..columnar import ahead, behind, join_columns, take_columns
+from ..families import Interval
 from ..schema import Schema
-from .conditional import Parameters
+from ..units import Units
+from .conditional import Parameters, ruled_out
 from .grid import stacked
-from .statistics import StatisticArrays
+from .statistics import Bins, StatisticArrays
 from .variable import Quantised
+
+FLAGGED = 16  # the most spikes that are inputs of their own
+
+
+class Placed(NamedTuple):
+    """All that the scores of C columns' cells need, apart from a network's outputs.
+
+    Each tensor ends in (C, m, ...), for m members, or 1 if they have the same rows (...).
+    """
+
+    bin: Interval  # (2, 1, C, m, ...), on both scales
+    whole: Interval  # the column's range, likewise
+    absent: Tensor  # (J, C, m, ...), to add to the logits
+    spike: Tensor  # (1, C, m, ...), the one spike that may lie on the cell
+    elsewhere: Tensor  # (1 + P, C, m, ...), minus infinity for it and each copy if it does not
+    offset: Tensor  # (C, m, ...), which turns the log of a mass into a score
 
 
 class QuantisedColumns:
@@ -22,103 +40,97 @@ class QuantisedColumns:
 
     def __init__(self, schema: Schema) -> None:
         own = {k: v for k, v in enumerate(schema) if isinstance(v, Quantised)}
-        self.schema = schema
         self.columns = np.array(list(own), int)
         self.others = np.setdiff1d(range(len(schema)), self.columns)
-        self.sources = np.full(schema.outputs, -1)  # (O,), the column whose value belongs there
+        other_types = [schema.variables[column] for column in self.others]
+        self.other_schema = Schema(other_types, range(len(other_types))) if other_types else None
+        self.other_outputs = schema.output_index(self.others)
+
+        copies = [len(variable.partners) for variable in own.values()]
+        self.sources = np.array([k for v in own.values() for k in v.partners], int)  # (Q,)
+        self.copiers = self.columns.repeat(copies)  # (Q,), the column that may copy each
+        flags = [min(len(variable.spikes), FLAGGED) for variable in own.values()]
+        self.flagged = np.arange(len(own)).repeat(flags)  # the owner of each flag, among the C
+        self.feature_columns = np.concatenate([self.columns] * 2 + [self.columns[self.flagged]])
         if not own:
             return
+        self.arrays = StatisticArrays(list(own.values()))
+        self.flag_numbers = np.concatenate([np.arange(count) + 1 for count in flags])
+
+        copying = [own[column] for column in self.copiers.tolist()]
+        self.copy_arrays = StatisticArrays(copying) if copying else None
+
         rows = []
         for column, variable in own.items():
             lengths = [len(variable.partners), len(variable.spikes), len(variable.partners)]
-            parts = np.split(schema.output_index(np.array([column])), np.cumsum(lengths))
-            self.sources[parts[0]] = variable.partners
-            rows.append([part.tolist() for part in parts])
-        slots, spikes, copies, mixtures = zip(*rows, strict=True)
-        self.arrays = StatisticArrays(list(own.values()))
-        self.slots = stacked(slots, schema.outputs).T.astype(int)  # (P, C), padded past the end
-        self.spike_outputs = np.concatenate(spikes).astype(int)  # (S,), of all the columns
-        self.spike_owners = np.arange(len(own)).repeat(list(map(len, spikes)))
-        self.spike_values = np.concatenate([variable.spikes for variable in own.values()])
-        padded = [stacked(part, 0) for part in (copies, mixtures)]
-        self.outputs = np.hstack(padded).T.astype(int)  # (M, C)
-        self.inputs = self._inputs()
-        other_types = [schema.variables[column] for column in self.others]
-        self.other_schema = Schema(other_types, range(len(other_types))) if other_types else None
+            rows.append(np.split(schema.output_index(np.array([column])), np.cumsum(lengths)))
+        _, spikes, logits, mixtures = (stacked(part, -1).T for part in zip(*rows, strict=True))
+        outputs = np.vstack([spikes, logits, mixtures])  # (J + 4K, C), padded to the most points
+        self.outputs = outputs.clip(min=0)
+        self.padding = np.where(outputs[: -2 * len(mixtures) // 3] < 0, -math.inf, 0)  # (J, C)
+        self.spikes = len(spikes)
+        # Where each of the Q copies lies among the padded ones (P, C).
+        self.copies = np.arange(logits.size).reshape(logits.shape).T[logits.T >= 0]
+        self.most_copies = len(logits)
 
-    def encode(self, x: Tensor, z: Tensor) -> Tensor:
-        """Each column's encoding and features (..., I), for rows and their standardised form."""
-        features = self.arrays.like(x).features(take(x, self.columns)).flatten(-2)
-        features = features.to(z.dtype).expand(*z.shape[:-1], -1)
-        return take(torch.cat([self.schema.encode(z), features], -1), self.inputs)
+    def features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A network's further inputs (..., F) from rows (..., D), for the ``feature_columns``.
 
-    def log_probs(
-        self, predicted: Outputs, copied: Tensor | None, x: Tensor, training: bool = False
-    ) -> Tensor:
-        """``predicted.log_prob(x)``, in the outputs' own precision.
-
-        The copy sources' values come from ``copied`` (..., O), so the outputs need not hold them.
-        All the arguments have as many batch dimensions.
+        They are the ranks, whether each cell is on a spike, and a flag for each common spike.
         """
-        terms = [self._own(predicted, copied, x, training)]
-        if self.other_schema is not None:
-            outputs = take(predicted.outputs, self.schema.output_index(self.others))
-            if self.other_schema.any_scaled:
-                outputs = outputs.to(x.dtype)
-            others = Outputs(self.other_schema, outputs, predicted.units.columns(self.others))
-            terms.append(others.log_prob(take(x, self.others)).expand(*terms[0].shape[:-1], -1))
-        place = np.argsort(np.append(self.columns, self.others))
-        return take(torch.cat([term.to(x.dtype) for term in terms], -1), place)
-
-    def _own(self, predicted: Outputs, copied: Tensor | None, x: Tensor, training: bool) -> Tensor:
         statistics = self.arrays.like(x)
-        located = statistics.locate(take(x, self.columns))
-        units = predicted.units.columns(self.columns)
-        outputs = _gathered(predicted.outputs, self.outputs)
-        copied = x[..., :0] if copied is None else F.pad(copied, (0, 1), value=math.nan)
-        points = _gathered(copied, self.slots)
-        if len(points):
-            points = statistics.grid.meant(points.detach())
-        if len(self.spike_owners):
-            spikes, logits = self._two_spikes(predicted.outputs, located.value)
-            points = torch.cat([spikes, points])
-            outputs = torch.cat([logits, outputs])
-        parameters = Parameters.of(statistics, points, outputs, units).truncated(training)
-        return parameters.log_prob(located, units)
+        value = statistics.grid.nearest(take_columns(x, self.columns))
+        spike = statistics.spike(value)
+        flags = take_columns(spike, self.flagged) == constant(self.flag_numbers, x)
+        return join_columns([part.to(dtype) for part in (statistics.rank(value), spike > 0, flags)])
 
-    def _two_spikes(self, outputs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The points and logits (2, ..., C) of the spike on each value, and of all the others.
+    def place(self, x: Tensor, units: Units, copied: Tensor, dtype: torch.dtype) -> Placed:
+        """For rows (..., m, D), their conditionals' units, and their ``sources`` (..., m, Q).
 
-        That is all that a score needs, however many spikes a column has. An absent one is NaN.
+        The units are applied before the numbers are rounded to ``dtype``.
         """
-        count = len(self.columns)
-        elsewhere = take(values, self.spike_owners) != constant(self.spike_values, values)
-        groups = count * elsewhere + constant(self.spike_owners, values)
-        present = groups.new_zeros(*groups.shape[:-1], 2 * count).scatter(-1, groups, 1) > 0
-        points = torch.cat([values, torch.full_like(values, math.inf)], -1).where(present, math.nan)
-        logits = log_sum_by_group(take(outputs, self.spike_outputs), groups, 2 * count)
-        points, logits = (
-            both.unflatten(-1, (2, count)).movedim(-2, 0) for both in (points, logits)
+        statistics = self.arrays.like(x)
+        cell = statistics.locate(take_columns(x, self.columns))
+        shape = cell.value.shape
+        by_column = units.columns(self.columns).map(lambda part: ahead(part.expand(shape)))
+        own, whole = (
+            Bins(*(ahead(part.expand(shape)) for part in bins)).on_both_scales(by_column, dtype)
+            for bins in (cell.bin, statistics.whole)
         )
-        return points, logits
+        spike = ahead(cell.spike)[None][: self.spikes]  # (1, C, m, ...), unless none has spikes
+        rows = spike.shape[2:]
+        absent = constant(self.padding, own.lower)[(..., *[None] * len(rows))].expand(-1, -1, *rows)
+        on_copy = spike.new_zeros(self.most_copies * len(self.columns), *rows, dtype=torch.bool)
+        if self.copy_arrays is not None:
+            copies = ahead(self.copy_arrays.like(x).grid.meant(copied.detach()))  # (Q, m, ...)
+            places = constant(self.copies, x)
+            values = ahead(take_columns(cell.value, self.copies % len(self.columns)))
+            on_copy = on_copy.index_copy(0, places, copies == values)
+            places = places + self.spikes * len(self.columns)
+            unknown = ruled_out(copies.isnan(), dtype)
+            absent = absent.flatten(0, 1).index_copy(0, places, unknown).view(absent.shape)
+        on_copy = on_copy.unflatten(0, (self.most_copies, len(self.columns)))
+        return Placed(
+            bin=own,
+            whole=whole,
+            absent=absent,
+            spike=(spike - 1).clamp(min=0),
+            elsewhere=ruled_out(torch.cat([spike == 0, ~on_copy]), dtype),
+            offset=ahead(cell.offset(behind(on_copy.any(0)))),
+        )
 
-    def _inputs(self) -> np.ndarray:
-        """The place (I,) of each input, among the encodings and then the padded features."""
-        schema = self.schema
-        most = max(variable.feature_count for variable in schema)
-        places = [list(range(*schema.input_start[k : k + 2])) for k in range(len(schema))]
-        for k, column in enumerate(self.columns):
-            first = schema.inputs + k * most
-            places[column] += range(first, first + schema.variables[column].feature_count)
-        return np.concatenate(places)
+    def log_probs(self, placed: Placed, outputs: Tensor, training: bool = False) -> Tensor:
+        """The scores (C, M, ...) of cells, under all the row's outputs (O, M, ...)."""
+        own = outputs.index_select(0, constant(self.outputs.ravel(), outputs))
+        parts = Parameters.read(own.unflatten(0, self.outputs.shape), placed.absent, placed.whole)
+        spikes, copies = parts.point_weights.split([self.spikes, self.most_copies])
+        own_spike = spikes.gather(0, placed.spike.expand(-1, *spikes.shape[1:]))
+        on_cell = torch.cat([own_spike, copies]) + placed.elsewhere
+        log_masses = parts.truncated(training).log_masses(on_cell, placed.bin)
+        return log_masses.logsumexp(0) + placed.offset
 
 
 @functools.lru_cache(maxsize=1024)
 def quantised_columns(schema: Schema) -> QuantisedColumns:
     """Kept, since a network asks for those of the row and of each column at every step."""
     return QuantisedColumns(schema)
-
-
-def _gathered(rows: Tensor, index: np.ndarray) -> Tensor:
-    """The entries (M, ..., C) of rows (..., O) at an index (M, C)."""
-    return take(rows, index.ravel()).unflatten(-1, index.shape).movedim(-2, 0).contiguous()

@@ -1,6 +1,7 @@
 """The conditional of a ``Quantised`` variable: point masses and a discretised logistic mixture."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from ..._chunks import chunk_size
 from ..._tensors import entry, log_sum, pick, widened
-from ..conditional import Condition, Conditional, last_short, pooled
-from ..families import LOGISTIC, Interval
+from ..conditional import AT_ONCE, Condition, Conditional, last_short, pooled
+from ..families import LOGISTIC, Interval, TruncatedLogistic
 from ..mixture import Components, quadrature
 from ..noise import Uniforms
 from ..region import Region
 from ..units import Units
 from .description import Description
-from .statistics import Bins, Located, StatisticArrays, Statistics
+from .statistics import Bins, Statistics
 
 SCALE_FLOOR = 5e-4  # of a component, on its own scale
 LEAST_INSIDE = -1.0  # the log-mass in range of a component that lies just beyond its end
@@ -27,23 +28,23 @@ NODES = 65  # for each component, where they are integrated
 class Parameters(NamedTuple):
     """Those of some conditionals (...)."""
 
-    points: Tensor  # (P, ...), the values with a point mass
     point_weights: Tensor  # (P, ...), logs
     components: Components  # (2, K, ...), linear and ranked
     whole: Interval  # (2, 1, ...), the variable's range on those two scales
 
     @classmethod
-    def of(cls, known: Statistics, points: Tensor, outputs: Tensor, units: Units) -> "Parameters":
-        """From the points (P, ...), and the outputs (M, ...) that begin with their logits."""
-        count = (len(outputs) - len(points)) // 3
-        spiked, spread, locations, raw = outputs.split([len(points), count, count, count])
-        logits = torch.cat([spiked.masked_fill(points.isnan(), -math.inf), spread])
-        point_weights, weights = logits.log_softmax(0).split([len(points), count])
+    def read(cls, outputs: Tensor, absent: Tensor, whole: Interval) -> "Parameters":
+        """From the outputs (P + 6K, ...) that begin with the points' logits.
+
+        ``absent`` (P + 2K, ...) is added to the logits: minus infinity where a point is missing.
+        """
+        count = (len(outputs) - len(absent)) // 2
+        logits, locations, raw = outputs.split([len(absent), count, count])
+        log_weights = (logits + absent).log_softmax(0)
+        point_weights, weights = log_weights.split([len(absent) - count, count])
         parts = weights, locations, F.softplus(raw) + SCALE_FLOOR
         components = Components(*(part.unflatten(0, (2, count // 2)) for part in parts))
-        batch = (None,) * (outputs.dim() - 1 - known.width.dim())
-        whole = Bins(*(part[batch] for part in known.whole))
-        return cls(points, point_weights, components, whole.on_both_scales(units, outputs.dtype))
+        return cls(point_weights, components, whole)
 
     def truncated(self, training: bool = False) -> "Parameters":
         """With each component's weight divided by its mass within the range, as masses need.
@@ -57,23 +58,22 @@ class Parameters(NamedTuple):
         log_weights = self.components.log_weights - within
         return self._replace(components=self.components._replace(log_weights=log_weights))
 
-    def log_masses(self, interval: Interval) -> Tensor:
-        """Each component's share (2K, ...) of the mass of an interval."""
+    def log_masses(self, point_weights: Tensor, interval: Interval) -> Tensor:
+        """The shares (J + 2K, ...) of an interval's mass: those of its J points, and the rest."""
         log_masses = LOGISTIC.log_mass(self.components.measure(interval))
-        return (self.components.log_weights + log_masses).flatten(0, 1)
+        return torch.cat([point_weights, (self.components.log_weights + log_masses).flatten(0, 1)])
 
-    def log_prob(self, cell: Located, units: Units) -> Tensor:
-        """The mass of each cell's bin and of the point masses in it, over the cell's width."""
-        spread = self.log_masses(cell.bin.on_both_scales(units, self.point_weights.dtype))
-        matches = self.points == cell.value
-        log_mass = torch.cat([self.point_weights.where(matches, -math.inf), spread]).logsumexp(0)
-        return log_mass + cell.penalty - cell.point_width.where(matches.any(0), cell.width).log()
+
+def ruled_out(impossible: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to a log-weight: minus infinity where ``impossible``, and otherwise 0."""
+    return torch.zeros_like(impossible, dtype=dtype).masked_fill(impossible, -math.inf)
 
 
 class Restricted(NamedTuple):
     """The part of some conditionals that lies in a range."""
 
     parts: Parameters
+    points: Tensor  # (P, ...)
     interval: Interval  # (2, 1, ...), the range on both scales
     log_masses: Tensor  # (P + 2K, ...)
     first: Tensor  # the lowest value in the range
@@ -81,37 +81,71 @@ class Restricted(NamedTuple):
 
 
 class QuantisedMixture(Conditional):
-    """Point masses, plus truncated logistics on two scales, whose draws are rounded."""
+    """Point masses, plus truncated logistics on two scales, whose draws are rounded.
+
+    It is the mean of what M members' ``outputs`` (..., M, O) stand for. They share their points, so
+    that mean is one such mixture with all their components.
+    """
 
     def __init__(
-        self, variable: Description, arrays: StatisticArrays, outputs: Tensor, units: Units
+        self, variable: Description, statistics: Statistics, outputs: Tensor, units: Units
     ) -> None:
         self.variable = variable
-        self.arrays = arrays
-        self.statistics = arrays.like(widened(outputs))
-        self.grid = self.statistics.grid
+        self.statistics = statistics
+        self.grid = statistics.grid
         self.outputs = outputs
         self.units = units
 
     @property
     def like(self) -> Tensor:
-        return torch.broadcast_tensors(self.outputs[..., 0], self.units.loc, self.units.scale)[0]
+        return torch.broadcast_tensors(self.outputs[..., 0, 0], self.units.loc, self.units.scale)[0]
+
+    def parameters(self, dims: int) -> tuple[Tensor, Parameters]:
+        """The points (P, ...), NaN for an absent copy, and the rest, for a batch of ``dims``."""
+        outputs = widened(self.outputs[(None,) * (dims + 2 - self.outputs.dim())])
+        outputs = outputs.movedim((-1, -2), (0, 1))  # (O, M, ...)
+        slots = len(self.variable.partners)
+        points = self.statistics.points(outputs[:slots, 0])
+        absent = ruled_out(points.isnan(), outputs.dtype)
+        absent = torch.cat(
+            [absent, absent.new_zeros(2 * self.variable.components, *absent.shape[1:])]
+        )
+        whole = Bins(*(end[(None,) * dims] for end in self.statistics.whole))
+        interval = whole.on_both_scales(self.units, outputs.dtype)
+        own = Parameters.read(outputs[slots:].contiguous(), absent.unsqueeze(1), interval)
+        components = Components(*(part.flatten(1, 2) for part in own.components))
+        if (members := outputs.shape[1]) == 1:
+            return points, Parameters(own.point_weights[:, 0], components, interval)
+        share = -math.log(members)
+        components = components._replace(log_weights=components.log_weights + share)
+        return points, Parameters(log_sum(own.point_weights, [1]) + share, components, interval)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        x = torch.broadcast_tensors(widened(x), self.like)[0]
-        statistics = self.statistics if x.dtype == self.grid.low.dtype else self.arrays.like(x)
-        parts = self._parts(x).truncated()
-        return parts.log_prob(statistics.locate(x), self.units).to(self.outputs.dtype)
+        x = torch.broadcast_tensors(x.to(self.grid.low.dtype), self.like)[0]
+        cell = self.statistics.locate(x)
+        points, parts = self.parameters(x.dim())
+        matches = points == cell.value
+        log_masses = parts.truncated().log_masses(
+            parts.point_weights.where(matches, -math.inf),
+            cell.bin.on_both_scales(self.units, x.dtype),
+        )
+        return (log_masses.logsumexp(0) + cell.offset(matches.any(0))).to(self.outputs.dtype)
 
     def log_mass_between(self, low: Tensor, high: Tensor) -> Tensor:
         return log_sum(self._restricted(low, high).log_masses, [0]).to(self.outputs.dtype)
 
+    @torch.no_grad()
     def icdf(self, q: Tensor) -> Tensor:
-        return self.grid.nearest(widened(super().icdf(q))).to(self.outputs.dtype)
+        q = torch.broadcast_tensors(q.to(self.grid.low.dtype), self.like)[0]
+        cumulative = self._cumulative(q.dim())
+        tries = AT_ONCE // max(q.numel() * self.outputs.shape[-2], 1)
+        x = self.search(lambda x: cumulative(x.reshape(-1, *q.shape)) >= q, q, tries)
+        return x.where(q < 1, self.grid.high).to(self.outputs.dtype)
 
     def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
         if self.variable.count > 1 / torch.finfo(like.dtype).eps:
-            return super().search(reaches, like, tries)
+            nearest = self.grid.nearest
+            return nearest(super().search(lambda x: reaches(nearest(x)), like, tries))
         before = torch.full_like(like, -1, dtype=torch.long)
         bits = int(self.variable.count - 1).bit_length()
         short = last_short(lambda steps: reaches(self.grid.numbered(steps)), before, bits, tries)
@@ -123,74 +157,91 @@ class QuantisedMixture(Conditional):
         mean, variance = self._summed_moments(like) if few else self._integrated_moments(like)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
+    def _cumulative(self, dims: int) -> Callable[[Tensor], Tensor]:
+        """The CDF at some of the variable's values (V, ...), for many calls.
+
+        Unlike ``log_mass_between`` it is exact only to about the precision of a number near 1.
+        """
+        points, parts = self.parameters(dims + 1)
+        point_masses = parts.point_weights.exp()
+        cut = TruncatedLogistic.of(*parts.components[1:], parts.whole)
+        gains = parts.components.log_weights.exp() / cut.rise
+        at_the_start = (gains * cut.start).sum([0, 1])
+
+        def cumulative(values: Tensor) -> Tensor:
+            end = self.grid.bins(values)[1]
+            ends = torch.broadcast_tensors(self.units.standardize(end), self.statistics.rank(end))
+            total = (gains * cut.sigmoid(torch.stack(ends).unsqueeze(1))).sum([0, 1])
+            if len(points):
+                total = total + (point_masses * (points <= values)).sum(0)
+            return (total - at_the_start).clamp(0, 1)
+
+        return cumulative
+
     def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
         values = self.grid.numbered(torch.arange(self.variable.count, device=like.device))
         values = values.reshape(-1, *[1] * like.dim())
-        blocks = values.split(chunk_size(like.numel() * self.variable.outputs))
-        log_probs = torch.cat([self.log_prob(block) for block in blocks])
-        weights = (log_probs + self.statistics.locate(values).point_width.log()).softmax(0)
-        return pooled(weights, values, 0.0)
+        cumulative = self._cumulative(like.dim())
+        size = chunk_size(like.numel() * self.outputs.shape[-2:].numel())
+        levels = [cumulative(block) for block in values[:-1].split(size) if len(block)]
+        zeros = torch.zeros_like(like)[None]
+        masses = torch.cat([zeros, *levels, zeros + 1]).diff(dim=0)
+        return pooled(masses.clamp(min=0), values, 0.0)
 
     def _integrated_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """By the trapezoid rule over each component's quantiles."""
-        whole = self._unrestricted()
-        levels, shares = quadrature(NODES, like)
-        means = list(whole.parts.points.nan_to_num().expand(-1, *like.shape))
-        variances = [torch.zeros_like(like)] * len(means)
-        for index in range(2 * self.variable.components):
-            component = torch.full_like(like, index, dtype=torch.long)
-            values = self._component_quantile(whole, component, levels)
-            mean, variance = pooled(shares, values, 0.0)
-            means.append(mean)
-            variances.append(variance)
-        return pooled(whole.log_masses.softmax(0), torch.stack(means), torch.stack(variances))
+        points, parts = self.parameters(like.dim())
+        cut = TruncatedLogistic.of(*parts.components[1:], parts.whole)
+        levels, shares = quadrature(NODES, like[None])
+        means = [points.nan_to_num().expand(-1, *like.shape)]
+        variances = [torch.zeros_like(means[0])]
+        size = chunk_size(NODES * like.numel())
+        for ranked in range(2):
+            for some in zip(*(part[ranked].split(size) for part in cut), strict=True):
+                z = TruncatedLogistic(*some).quantile(levels)
+                x = self.statistics.unrank(z) if ranked else self.units.restore(z)
+                mean, variance = pooled(shares, self.grid.nearest(x), 0.0)
+                means.append(mean)
+                variances.append(variance)
+        weights = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)]).exp()
+        return pooled(weights, torch.cat(means), torch.cat(variances))
 
     def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
-        part = self._unrestricted() if region is None else self._restricted(region.low, region.high)
-        index = pick(part.log_masses.movedim(0, -1), uniforms.choice)
-        points = part.parts.points
-        x = self._component_quantile(part, (index - len(points)).clamp(min=0), uniforms.place)
-        if len(points):
-            point = entry(points.movedim(0, -1), index.clamp(max=len(points) - 1))
-            x = point.where(index < len(points), x)
+        choice = torch.broadcast_tensors(uniforms.choice, self.like)[0]
+        if region is None:
+            part = self._unrestricted(choice.dim())
+        else:
+            part = self._restricted(*torch.broadcast_tensors(region.low, region.high, choice)[:2])
+        index = pick(part.log_masses, choice, dim=0)
+        count = len(part.points)
+        component = (index - count).clamp(min=0)
+        linear = component < part.parts.components.scales.shape[1]
+        interval = Interval(*(end[0, 0].where(linear, end[1, 0]) for end in part.interval))
+        by_row = (tensor.flatten(0, 1).movedim(0, -1) for tensor in part.parts.components[1:])
+        location, scale = (entry(tensor, component) for tensor in by_row)
+        z = TruncatedLogistic.of(location, scale, interval).quantile(uniforms.place.to(scale.dtype))
+        x = self.units.restore(z).where(linear, self.statistics.unrank(z))
+        x = self.grid.nearest(x).clamp(part.first, part.last)
+        if count:
+            point = entry(part.points.movedim(0, -1), index.clamp(max=count - 1))
+            x = point.where(index < count, x)
         return x.to(self.outputs.dtype)
 
-    def _component_quantile(self, part: Restricted, component: Tensor, q: Tensor) -> Tensor:
-        """The quantile ``q`` of one component (...) of each mixture, within a range."""
-        linear = component < self.variable.components
-        interval = Interval(*(end[0, 0].where(linear, end[1, 0]) for end in part.interval))
-        by_row = (tensor.flatten(0, 1).movedim(0, -1) for tensor in part.parts.components)
-        own = Components(*(entry(tensor, component) for tensor in by_row))
-        z = own.locations + own.scales * LOGISTIC.draw_within(own.measure(interval), q)
-        x = self.units.restore(z).where(linear, self.statistics.unrank(z)[0])
-        return self.grid.nearest(x.to(part.first.dtype)).clamp(part.first, part.last)
-
-    def _unrestricted(self) -> Restricted:
-        parts = self._parts(self.like)
+    def _unrestricted(self, dims: int) -> Restricted:
+        points, parts = self.parameters(dims)
         log_masses = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)])
-        log_masses = log_masses.expand(-1, *self.like.shape)
-        return Restricted(parts, parts.whole, log_masses, self.grid.low, self.grid.high)
+        return Restricted(parts, points, parts.whole, log_masses, self.grid.low, self.grid.high)
 
     def _restricted(self, low: Tensor, high: Tensor) -> Restricted:
         like = widened(self.like)
         low, high = torch.broadcast_tensors(low.to(like), high.to(like), like)[:2]
         first, last, empty = self.grid.within(low, high)
-        if not self.variable.rounded:
-            empty = empty | (first == last)
         span = self.statistics.span(first, last.maximum(first))
         interval = span.on_both_scales(self.units, like.dtype)
-        parts = self._parts(low).truncated()
-        spiked = parts.point_weights.where(
-            (low <= parts.points) & (parts.points <= high), -math.inf
-        )
-        spread = parts.log_masses(interval).masked_fill(empty, -math.inf)
-        return Restricted(parts, interval, torch.cat([spiked, spread]), first, last)
-
-    def _parts(self, like: Tensor) -> Parameters:
-        """The parameters, ready to broadcast against an argument."""
-        outputs = widened(self.outputs[(None,) * (like.dim() + 1 - self.outputs.dim())])
-        outputs = outputs.movedim(-1, 0)
-        slots = len(self.variable.partners)
-        rest = outputs[slots:].contiguous()
-        points = self.statistics.points(outputs[:slots])
-        return Parameters.of(self.statistics, points, rest, self.units)
+        points, parts = self.parameters(low.dim())
+        inside = parts.point_weights.where((low <= points) & (points <= high), -math.inf)
+        spiked, spread = parts.truncated().log_masses(inside, interval).tensor_split([len(points)])
+        if not self.variable.rounded:
+            empty = empty | (first == last)
+        log_masses = torch.cat([spiked, spread.masked_fill(empty, -math.inf)])
+        return Restricted(parts, points, interval, log_masses, first, last)

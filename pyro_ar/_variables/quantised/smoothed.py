@@ -23,7 +23,7 @@ from ..mixture import Components
 from ..noise import Uniforms
 from ..scales import FREQUENT
 from ..units import Units
-from .conditional import Parameters, QuantisedMixture
+from .conditional import QuantisedMixture
 from .grid import edges_between
 from .spline import Spline
 from .statistics import HAIR, Bins
@@ -62,7 +62,7 @@ class NumberLine:
         knots = _knots(variable)
         wide_knots = np.array([self.wide.low, *knots[1:-1], self.wide.high])
         as_tensor = torch.from_numpy(wide_knots)
-        scores = self.wide.statistics(as_tensor).rank(as_tensor)[0].numpy()
+        scores = self.wide.statistics(as_tensor).rank(as_tensor).numpy()
         self.to_wide = Spline.through(knots, wide_knots, np.ones_like(knots))
         self.to_score = Spline.through(knots, scores)
 
@@ -82,7 +82,9 @@ class NumberLine:
         if self.variable.rounded:
             nearest = statistics.grid.nearest(given)
         elif self.variable.spikes:
-            nearest = statistics.spikes[(given[..., None] - statistics.spikes).abs().argmin(-1)]
+            nearest = statistics.spikes[
+                0, (given[..., None] - statistics.spikes[0]).abs().argmin(-1)
+            ]
         else:
             return x, torch.zeros_like(x, dtype=torch.bool)
         error = nearest - given
@@ -230,24 +232,17 @@ def unrounded(variable: Quantised) -> Quantised:
 
 
 def smoothed(
-    line: NumberLine, conditional: Any, copies: Mapping[int, PointMass]
+    line: NumberLine, conditional: QuantisedMixture, copies: Mapping[int, PointMass]
 ) -> Smoothed | WithPoints:
-    """From the conditional of the ``unrounded`` type, or the mean of some members' ones.
+    """From the conditional of the ``unrounded`` type.
 
     ``copies`` are the values of those copy sources that come earlier, by column.
     """
     variable = line.variable
-    outputs = conditional.outputs
-    if isinstance(conditional, QuantisedMixture):  # one member
-        outputs = outputs.unsqueeze(-2)
-    outputs = outputs.expand(*conditional.like.shape, -1, -1).movedim((-1, -2), (0, 1))
-    slots = len(variable.partners)
-    statistics = line.wide.statistics(outputs)
-    values = statistics.points(outputs[:slots])
-    own = Parameters.of(statistics, values, outputs[slots:].contiguous(), conditional.units)
-
-    members = math.log(outputs.shape[1])
-    point_weights = log_sum(own.point_weights, [1]) - members  # (P, ...)
+    like = conditional.like
+    outputs = conditional.outputs.expand(*like.shape, -1, -1)
+    _, own = line.wide.mean_of_members(outputs, conditional.units).parameters(like.dim())
+    point_weights = own.point_weights  # (P, ...)
     points = {k: PointMass(outputs.new_tensor(variable.spikes[k]), _EXACT) for k in line.kept}
     for k, source in enumerate(variable.partners, len(variable.spikes)):
         if source in copies:
@@ -256,12 +251,11 @@ def smoothed(
     heap_weights = point_weights[line.heaped]
     share: Any = 0.0
     if points:
-        share = torch.cat([own.components.log_weights.flatten(0, 2) - members, heap_weights])
+        share = torch.cat([own.components.log_weights.flatten(0, 1), heap_weights])
         share = share.logsumexp(0)
-    log_weights, locations, scales = (part.flatten(1, 2) for part in own.truncated().components)
-    components = Components(log_weights - (members + share), locations, scales)
-    whole = Interval(*(end.squeeze(2) for end in own.whole))
-    number = Smoothed(line, conditional.units, components, whole, heap_weights - share)
+    components = own.truncated().components
+    components = components._replace(log_weights=components.log_weights - share)
+    number = Smoothed(line, conditional.units, components, own.whole, heap_weights - share)
     if not points:
         return number
     log_shares = torch.stack([share, *(point_weights[k] for k in points)], -1)

@@ -1,5 +1,6 @@
 """The descriptions of some quantised columns as tensors, and where numbers lie in them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._tensors import constant
+from ..._tensors import KEPT_CONSTANTS, constant
 from ..families import Interval
 from ..mixture import FAR
 from ..units import Units
 from .description import Description
-from .grid import Grid, at, edges_between, search, stacked
+from .grid import Grid, at, edges_between, either, flags, search, stacked
 from .penalty import Penalty
 
-FLAGGED = 16  # the most spikes that are inputs of their own
 HAIR = 1e-10  # on either scale: the length of the bin whose mass gives a density
 
 
@@ -43,10 +43,15 @@ class Located(NamedTuple):
     """Some numbers (...), as their variables see them."""
 
     value: Tensor  # the nearest that can be drawn
+    spike: Tensor  # the number, from 1, of the spike on it, or 0
     bin: Bins
     penalty: Tensor
     width: Tensor  # which turns the bin's mass into a score
     point_width: Tensor  # the same, if a point mass lies on the value
+
+    def offset(self, on_copy: Tensor) -> Tensor:
+        """What turns the log of the mass of the bin and its points into a score."""
+        return self.penalty - self.point_width.where(on_copy | (self.spike > 0), self.width).log()
 
 
 class BrokenLine(NamedTuple):
@@ -55,13 +60,21 @@ class BrokenLine(NamedTuple):
     bends: Tensor  # (C, K - 2), then infinite
     across: Tensor  # (C, K)
     up: Tensor  # (C, K)
+    slopes: Tensor  # (C, K - 1)
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    @classmethod
+    def through(cls, bends: Tensor, across: Tensor, up: Tensor) -> "BrokenLine":
+        runs = across.diff().clamp(min=torch.finfo(across.dtype).tiny ** 0.5)
+        return cls(bends, across, up, up.diff() / runs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.with_slope(x)[0]
+
+    def with_slope(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Its height and its slope."""
         index = search(self.bends, x, right=True)
-        runs = self.across.diff().clamp(min=torch.finfo(x.dtype).tiny ** 0.5)
-        slope = at(self.up.diff() / runs, index)
-        return at(self.up, index) + slope * (x - at(self.across, index)), slope
+        slope = at(self.slopes, index)
+        return at(self.up, index).addcmul(slope, x - at(self.across, index)), slope
 
 
 class Statistics(NamedTuple):
@@ -70,29 +83,29 @@ class Statistics(NamedTuple):
     grid: Grid
     rank: BrokenLine  # from numbers to their normal scores
     unrank: BrokenLine
-    spikes: Tensor  # (C, S), then NaN
-    widths: Tensor  # (C, S)
+    spikes: Tensor  # (C, S), then infinite
+    ascending: Tensor  # (C, S + 1), the same in order
+    numbers: Tensor  # (C, S + 1), of those among the ``spikes``, from 1
+    widths: Tensor  # (C, 1 + S), of a copy and then of each spike
     width: Tensor
     unit: Tensor
     penalty: Penalty
     whole: Bins  # of all the values
 
-    def features(self, x: Tensor) -> Tensor:
-        """A network's further inputs (..., C, F): the rank, and flags for the spikes."""
-        value = self.grid.nearest(x)
-        flags = value.unsqueeze(-1) == self.spikes
-        rank = self.rank(value)[0].unsqueeze(-1)
-        return torch.cat([rank, flags.any(-1, True), flags[..., :FLAGGED]], -1)
+    def spike(self, value: Tensor) -> Tensor:
+        """The number, from 1, of the spike on each of the columns' values, or 0."""
+        index = search(self.ascending[:, :-1], value)
+        return at(self.numbers, index) * (at(self.ascending, index) == value)
 
     def span(self, first: Tensor, last: Tensor) -> Bins:
         """Where the bins of the values from ``first`` to ``last`` lie."""
         start, end = self.grid.bins(first)
         if last is not first:
             end = self.grid.bins(last)[1]
-        step = self.grid.step
-        (lower, upper), (slope, _) = self.rank(torch.stack([start, end]))
+        lower, slope = self.rank.with_slope(start)
+        upper = self.rank(end)
         hair = HAIR * self.penalty.spread.minimum(1 / slope)  # where values crowd, ranks are steep
-        length = (end - start).maximum(step.where(step > 0, hair))
+        length = (end - start).maximum(either(self.grid.stepped, self.grid.step, hair))
         cancels = upper - lower < torch.finfo(lower.dtype).eps ** (1 / 3)
         return Bins(start, length, lower, (slope * length).where(cancels, upper - lower))
 
@@ -100,14 +113,14 @@ class Statistics(NamedTuple):
         """All that the score of some numbers needs, apart from a network's outputs."""
         value = self.grid.nearest(x)
         own = self.span(value, value)
-        width = self.width.where(self.grid.rounded, own.length / self.unit)
-        on_spike = value.unsqueeze(-1) == self.spikes
-        point_width = self.widths.where(on_spike, 0).sum(-1).where(on_spike.any(-1), self.width)
-        return Located(value, own, self.penalty.of(self.grid, x, value), width, point_width)
+        width = either(self.grid.rounded, self.width, own.length / self.unit)
+        spike = self.spike(value)
+        penalty = self.penalty.of(self.grid, x, value)
+        return Located(value, spike, own, penalty, width, at(self.widths, spike))
 
     def points(self, copied: Tensor) -> Tensor:
-        """The values (S + P, ...) with a point mass, or NaN, given the copied ones (P, ...)."""
-        spikes = self.spikes.expand(*copied.shape[1:], -1).movedim(-1, 0)
+        """One column's spikes, and its copied values (P, ...) or NaN, together (S + P, ...)."""
+        spikes = self.spikes[0].expand(*copied.shape[1:], -1).movedim(-1, 0)
         if not len(copied):
             return spikes
         return torch.cat([spikes, self.grid.meant(copied.detach())])
@@ -124,28 +137,35 @@ class StatisticArrays:
         lines = [v.knots for v in variables], [v.scores for v in variables]
         self.lines = np.stack([stacked(rows) for rows in lines])
         self.bends = np.stack([stacked([row[1:-1] for row in rows], math.inf) for rows in lines])
-        widths = [v.widths or [v.width] * len(v.spikes) for v in variables]
-        self.spikes = np.stack([stacked([v.spikes for v in variables]), stacked(widths)])
+        self.spikes = stacked([(*v.spikes, math.inf) for v in variables], math.inf)
+        self.widths = stacked([(v.width, *v.widths) for v in variables])
+        self.stepped = np.array([v.step > 0 for v in variables])
+        self.listed = np.array([bool(v.listed) for v in variables])
         self.whole = np.zeros((len(Bins._fields), len(variables)))
-        own = self.like(torch.zeros((), dtype=torch.float64, device="cpu"))
+        own = self.tensors(torch.float64, torch.device("cpu"))
         for row, part in zip(self.whole, own.span(own.grid.low, own.grid.high), strict=True):
             row[:] = part.tolist()
 
     def like(self, x: Tensor) -> Statistics:
         """With the dtype and the device of ``x``."""
-        numbers = constant(self.numbers, x).squeeze(-1)
-        *grid, width, unit, below, above, between, spread = numbers
-        spikes, widths = constant(self.spikes, x).squeeze(1)
+        tensors = StatisticArrays.tensors if x.is_meta or torch.compiler.is_compiling() else _kept
+        return tensors(self, x.dtype, x.device)
+
+    def tensors(self, dtype: torch.dtype, device: torch.device) -> Statistics:
+        x = torch.empty((), dtype=dtype, device=device)
+        *grid, width, unit, below, above, between, spread = constant(self.numbers, x).squeeze(-1)
+        kinds = self.stepped, self.listed, self.stepped | self.listed
+        tables = constant(self.values, x), constant(self.edges, x)
         knots, scores = constant(self.lines, x)
         bends = constant(self.bends, x)
-        values = constant(self.values, x)
-        edges = constant(self.edges, x)
         return Statistics(
-            grid=Grid._make([*grid, values, edges]),
-            rank=BrokenLine(bends[0], knots, scores),
-            unrank=BrokenLine(bends[1], scores, knots),
-            spikes=spikes,
-            widths=widths,
+            grid=Grid._make([*grid, *tables, *(flags(kind, x) for kind in kinds)]),
+            rank=BrokenLine.through(bends[0], knots, scores),
+            unrank=BrokenLine.through(bends[1], scores, knots),
+            spikes=constant(self.spikes[:, :-1], x),
+            ascending=constant(np.sort(self.spikes), x),
+            numbers=constant(np.argsort(self.spikes) + 1, x),
+            widths=constant(self.widths, x),
             width=width,
             unit=unit,
             penalty=Penalty(below, above, between, spread),
@@ -153,9 +173,14 @@ class StatisticArrays:
         )
 
 
+_kept = functools.lru_cache(maxsize=KEPT_CONSTANTS)(
+    torch.inference_mode(False)(StatisticArrays.tensors)
+)
+
+
 def _numbers(v: Description) -> list[float]:
     tolerance = 1e-3 * min(np.diff(v.listed), default=1.0)
-    grid = [v.low, v.high, v.origin, v.step, 10.0**v.digits, bool(v.listed), tolerance]
+    grid = [v.low, v.high, v.origin, v.step, 10.0**v.digits, tolerance]
     return [*grid, v.width, v.unit, v.below, v.above, v.between, v.spread]
 
 

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..._tensors import precise
+from ..._tensors import precise, widened
 from ..mixture import starting_components
 from ..units import Units
 from ..variable import Variable
 from .conditional import QuantisedMixture
 from .description import Description
-from .statistics import FLAGGED, StatisticArrays, Statistics
+from .statistics import StatisticArrays, Statistics
 
 RANKED_SHARE = 0.2  # of the weight at the start, since straight lines explain most relations
 LEAST_RANKED_SHARE = 1e-5  # from which training can still raise it
@@ -69,12 +69,12 @@ class Quantised(Description, Variable):
     def support(self) -> constraints.Constraint:
         return GridSupport(self) if self.rounded else constraints.interval(self.low, self.high)
 
-    @property
-    def feature_count(self) -> int:
-        return 2 + min(len(self.spikes), FLAGGED)
-
     def conditional(self, outputs: Tensor, units: Units) -> QuantisedMixture:
-        return QuantisedMixture(self, self._arrays, outputs, units)
+        return self.mean_of_members(outputs.unsqueeze(-2), units)
+
+    def mean_of_members(self, outputs: Tensor, units: Units) -> QuantisedMixture:
+        """The mean (...) of the conditionals of M members' ``outputs`` (..., M, O)."""
+        return QuantisedMixture(self, self.statistics(widened(outputs)), outputs, units)
 
     def contains(self, x: Tensor) -> Tensor:
         return x.isfinite()

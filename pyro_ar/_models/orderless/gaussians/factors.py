@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...._chunks import chunk_size
 from ...._tensors import linear, take
-from .full import MAX_ROUNDS, TOLERANCE, Normals, in_float64, some_rows
+from .full import MAX_ROUNDS, TOLERANCE, Belief, Forecast, Normals, in_float64, some_rows, updated
 
 MAX_FACTORS = 32  # each row's solve costs the square of their number for each column
 LEAST_NOISE = 1e-6  # as a share of a column's variance, so that a leverage never rounds to 1
@@ -21,19 +21,26 @@ LEAST_NOISE = 1e-6  # as a share of a column's variance, so that a leverage neve
 class FactorGaussian(NamedTuple):
     """N(loc, loadings loadings' + diag(noise**2)), with the methods of ``FullGaussian``."""
 
-    loc: Tensor  # (..., G)
-    loadings: Tensor  # (..., G, R)
-    noise: Tensor  # (..., G)
+    loc: Tensor  # (G,)
+    loadings: Tensor  # (G, R)
+    noise: Tensor  # (G,)
+
+    def belief(self, z: Tensor, shown: Tensor) -> Belief:
+        """The state is the factors."""
+        scaled, centred, factor = self._in_units_of_noise(z, shown)
+        covariance = torch.cholesky_inverse(factor)
+        return Belief(linear(centred @ scaled, covariance), covariance)
+
+    def forecast(self, belief: Belief, cell: int) -> Forecast:
+        loc, loading, noise = in_float64(self.loc[cell], self.loadings[cell], self.noise[cell])
+        shared = belief.covariance @ loading
+        return Forecast(loc + belief.mean @ loading, shared @ loading + noise**2, shared)
 
     def given_others(self, z: Tensor, shown: Tensor) -> Normals:
         """By the posterior of the factors. A shown cell's own pull is undone by its leverage."""
-        loc, loadings, noise, values = in_float64(self.loc, self.loadings, self.noise, z)
+        scaled, centred, factor = self._in_units_of_noise(z, shown)
+        loc, noise = in_float64(self.loc, self.noise)
         shown = shown.to(loc.device)
-        scaled = loadings / noise.unsqueeze(-1)
-        centred = ((values - loc) / noise).where(shown, 0)
-        identity = torch.eye(scaled.shape[-1], dtype=loc.dtype, device=loc.device)
-        precision = identity + scaled.mT @ (scaled * shown.unsqueeze(-1))
-        factor = torch.linalg.cholesky_ex(precision).L
         white = torch.linalg.solve_triangular(factor, scaled.mT, upper=False)  # (..., R, G)
         fitted = linear(linear(centred, white.mT), white)
         leverage = white.square().sum(-2)
@@ -44,24 +51,28 @@ class FactorGaussian(NamedTuple):
 
     def given_earlier(self, z: Tensor, shown: Tensor, order: np.ndarray) -> Normals:
         """By a Kalman filter on the factors."""
-        loc, loadings, noise, values = in_float64(self.loc, self.loadings, self.noise, z)
-        shown = shown.to(loc.device)
-        centred = (values - loc).where(shown, 0)
-        factors = centred.new_zeros(*centred.shape[:-1], loadings.shape[-1])
-        covariance = torch.eye(loadings.shape[-1], dtype=loc.dtype, device=loc.device)
+        belief = self.belief(z, torch.zeros_like(shown))
         means, variances = [], []
         for cell in order.tolist():
-            loading = loadings[..., cell, :]
-            shared = linear(loading, covariance)  # the covariance of the factors with the cell
-            means.append((factors * loading).sum(-1))
-            variance = (shared * loading).sum(-1) + noise[..., cell] ** 2
-            variances.append(variance.expand_as(means[-1]))
-            gain = shared * (shown[..., cell] / variance).unsqueeze(-1)
-            factors = factors + gain * (centred[..., cell] - means[-1]).unsqueeze(-1)
-            covariance = covariance - gain.unsqueeze(-1) * shared.unsqueeze(-2)
+            forecast = self.forecast(belief, cell)
+            means.append(forecast.mean)
+            variances.append(forecast.variance)
+            belief = updated(belief, forecast, z[..., cell], shown[..., cell])
         mean = take(torch.stack(means, -1), np.argsort(order))
         deviation = take(torch.stack(variances, -1), np.argsort(order)).sqrt()
-        return Normals(loc + mean, deviation, ((centred - mean) / deviation).where(shown, 0)).to(z)
+        residual = ((in_float64(z)[0] - mean) / deviation).where(shown.to(mean.device), 0)
+        return Normals(mean, deviation, residual).to(z)
+
+    def _in_units_of_noise(self, z: Tensor, shown: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The loadings, the centred shown cells, and the root of the factors' precision."""
+        loc, loadings, noise, values = in_float64(self.loc, self.loadings, self.noise, z)
+        shown = shown.to(loc.device)
+        scaled = loadings / noise.unsqueeze(-1)
+        identity = torch.eye(scaled.shape[-1], dtype=loc.dtype, device=loc.device)
+        each = (scaled.unsqueeze(-1) * scaled.unsqueeze(-2)).flatten(-2)  # cell's share, (G, R R)
+        precision = identity + (shown.to(loc.dtype) @ each).unflatten(-1, identity.shape)
+        centred = ((values - loc) / noise).where(shown, 0)
+        return scaled, centred, torch.linalg.cholesky_ex(precision).L
 
 
 def fit(z: Tensor) -> FactorGaussian:

@@ -33,12 +33,53 @@ class Normals(NamedTuple):
         return Normals._make(p if p is None else p.to(like.dtype).to(like.device) for p in self)
 
 
-class FullGaussian(NamedTuple):
-    """N(loc, tril tril'). Its methods take values ``z`` (..., G), and which are ``shown``."""
+class Belief(NamedTuple):
+    """A Gaussian's state, given some cells: in float64, and on the CPU if a device lacks that."""
 
-    loc: Tensor  # (..., G)
-    tril: Tensor  # (..., G, G), or some rows of a larger one
+    mean: Tensor  # (..., R)
+    covariance: Tensor  # (..., R, R), whose batch is that of the masks
+
+    def log_odds(self, cells: np.ndarray) -> Tensor:
+        """The log-density (..., j) where one of a label's indicators is 1, less where none is."""
+        return _log_odds(take(self.mean, cells), take(take(self.covariance, cells), cells, -2))
+
+
+class Forecast(NamedTuple):
+    """Of one hidden cell (...)."""
+
+    mean: Tensor
+    variance: Tensor
+    shared: Tensor  # (..., R), its covariance with the state
+
+
+def updated(belief: Belief, forecast: Forecast, z: Tensor, new: Tensor) -> Belief:
+    """The step of a Kalman filter, in those ``new`` rows (...) that now show a cell ``z`` (...)."""
+    (z,) = in_float64(z)
+    gain = forecast.shared * (new.to(z.device) / forecast.variance).unsqueeze(-1)
+    mean = belief.mean.addcmul(gain, (z - forecast.mean).unsqueeze(-1))
+    outer = gain.unsqueeze(-1), forecast.shared.unsqueeze(-2)
+    return Belief(mean, belief.covariance.addcmul(*outer, value=-1))
+
+
+class FullGaussian(NamedTuple):
+    """N(loc, tril tril'). Its methods take finite values ``z`` (..., G), and a mask."""
+
+    loc: Tensor  # (G,)
+    tril: Tensor  # (G, G), or some rows of a larger one
     siblings: Tensor | None = None  # (J, J), if the last J cells are indicators: those of one label
+
+    def belief(self, z: Tensor, shown: Tensor) -> Belief:
+        """The state is the cells themselves. A shown one has the variance 1, to keep it regular."""
+        loc, tril, values = in_float64(self.loc, self.tril, z)
+        mask = shown.to(loc.device).to(loc.dtype)
+        covariance = tril @ tril.mT
+        whiten, explained = _whitened(covariance, mask)
+        mean = loc + linear(linear((values - loc) * mask, whiten.mT), explained)
+        return Belief(mean, covariance - explained.mT @ explained + mask.diag_embed())
+
+    def forecast(self, belief: Belief, cell: int) -> Forecast:
+        shared = belief.covariance[..., cell, :]
+        return Forecast(belief.mean[..., cell], shared[..., cell].clamp(min=NUGGET), shared)
 
     def given_others(self, z: Tensor, shown: Tensor) -> Normals:
         """Each cell given the shown cells other than itself."""
@@ -56,7 +97,8 @@ class FullGaussian(NamedTuple):
             return Normals(mean, deviation, residual).to(z)
         last = slice(-len(self.siblings), None)
         left = covariance[..., last, last] - explained[..., last].mT @ explained[..., last]
-        if_hidden = self._from_moments(mean[..., last], left + shown[..., last].diag_embed())
+        left = (left + shown[..., last].diag_embed()) * self.siblings.to(mean.device)
+        if_hidden = _log_odds(mean[..., last], left)
         if_shown = self._from_whitened(values[..., last], white, whiten[..., last])
         log_odds = if_shown.where(shown[..., last], if_hidden)
         return Normals(mean, deviation, residual, log_odds).to(z)
@@ -80,14 +122,8 @@ class FullGaussian(NamedTuple):
         log_odds = self._from_whitened(values[..., last], found.residual[..., last], own)
         return found._replace(log_odds=log_odds).to(z)
 
-    def _from_moments(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        """The log-density (..., J) where one indicator is 1, less that where its label's are 0."""
-        assert self.siblings is not None
-        precision = torch.linalg.inv_ex(covariance * self.siblings.to(mean.device)).inverse
-        return linear(mean, precision) - precision.diagonal(0, -2, -1) / 2
-
     def _from_whitened(self, values: Tensor, white: Tensor, whiten: Tensor) -> Tensor:
-        """The same for shown indicators, from the columns (..., G, J) that whiten them."""
+        """The log-odds of shown indicators, from the columns (..., G, J) that whiten them."""
         assert self.siblings is not None
         precision = whiten.mT @ whiten * self.siblings.to(whiten.device)
         slope = linear(values, precision) - linear(white, whiten)
@@ -99,16 +135,23 @@ def in_float64(*tensors: Tensor) -> list[Tensor]:
     return [(t if t.is_cuda or t.is_meta else t.cpu()).double() for t in tensors]
 
 
+def _log_odds(mean: Tensor, covariance: Tensor) -> Tensor:
+    """The log-density (..., J) where one cell is 1 and the others are 0, less where all are 0."""
+    precision = torch.linalg.inv_ex(covariance).inverse
+    return linear(mean, precision) - precision.diagonal(0, -2, -1) / 2
+
+
 def _whitened(covariance: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix that whitens the shown cells, and the covariance of its result with every cell."""
     whiten = _inverse(_factor(covariance, shown))
-    return whiten, whiten @ (covariance * shown.unsqueeze(-1))
+    return whiten, whiten @ (covariance * shown.to(covariance.dtype).unsqueeze(-1))
 
 
 def _factor(covariance: Tensor, shown: Tensor) -> Tensor:
     """The Cholesky factor of the shown cells' covariance, with the identity for the others."""
-    identity = torch.eye(shown.shape[-1], dtype=torch.float64, device=shown.device)
-    among_shown = covariance.where(shown.unsqueeze(-1) & shown.unsqueeze(-2), identity)
+    mask = shown.to(covariance.dtype)
+    among_shown = covariance * mask.unsqueeze(-1) * mask.unsqueeze(-2)
+    among_shown.diagonal(0, -2, -1).add_(1 - mask)
     return torch.linalg.cholesky_ex(among_shown).L  # a NaN shows in the result, and never raises
 
 

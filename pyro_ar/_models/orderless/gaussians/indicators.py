@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...._tensors import constant, take
 from ...._variables import Schema
+from ...._variables.columnar import ahead, behind
 
 MAX_INDICATORS = 16  # since each row's solve costs the cube of the Gaussian's size
 MIN_CELLS = 5  # of a label, since the Gaussian does not shrink its mean as a network does
@@ -40,16 +41,27 @@ def discriminant_share(cells: Tensor, size: int) -> float:
     return DISCRIMINANT_SHARE * rarest / (rarest + size)
 
 
-def logit_signs(schema: Schema, indicators: np.ndarray) -> np.ndarray:
-    """The change (J, O) in the outputs that raises the log-odds of each indicator's label by 1."""
-    signs = np.zeros((indicators.shape[-1], schema.outputs))
-    for row, (column, code) in zip(signs, indicators.T, strict=True):
-        own = row[schema.output_slice(column)]
-        if not schema.one_hot[column]:
-            own[0] = 2 * code - 1
-        elif code < len(own):  # or it is a rare label, without an output of its own
-            own[code] = 1
-    return signs
+def bounded_log_odds(log_odds: Tensor, indicators: np.ndarray) -> Tensor:
+    """Those (..., J) of some indicators (2, J), at most so far from their column's likeliest."""
+    columns = indicators[0]
+    siblings = constant(columns[:, None] == columns, log_odds)
+    best = log_odds.unsqueeze(-2).where(siblings, 0).amax(-1).relu()
+    return (log_odds - best).clamp(min=-MAX_LOG_ODDS) + best.clamp(max=MAX_LOG_ODDS)
+
+
+def shifted_logits(
+    schema: Schema, outputs: Tensor, log_odds: Tensor, indicators: np.ndarray
+) -> Tensor:
+    """Outputs (..., M, O), with the log-odds of each indicator's label raised (..., m, J)."""
+    if not indicators.size:
+        return outputs
+    columns, codes = indicators
+    one_hot = schema.one_hot[columns]
+    slots = schema.output_start[columns] + codes * one_hot
+    has_logit = slots < schema.output_start[columns + 1]  # which a rare label has not
+    shifts = log_odds * constant(np.where(one_hot, has_logit, 2.0 * codes - 1), log_odds)
+    shifts = ahead(shifts.expand(*outputs.shape[:-1], -1))
+    return behind(ahead(outputs).index_add(0, constant(slots * has_logit, outputs), shifts))
 
 
 def telling_indicators(schema: Schema, x: Tensor, z: Tensor) -> np.ndarray:

@@ -1,36 +1,55 @@
 """The separate networks: each column has a small one of its own, and all run as one batch.
 
 No network reads its own column, so one pass predicts every cell from the others. With the later
-columns masked too, one pass gives a row's conditionals in the chain's order.
+columns left out too, one pass gives a row's conditionals in the chain's order.
 """
 
+import copy
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...._tensors import constant, joined, take
+from .... import _checks as checks
+from ...._scan import runtime
+from ...._tensors import constant
+from ...._variables import Uniforms, Units
+from ...._variables.columnar import columnar, join_columns, take_columns
 from ...._variables.quantised.batched import quantised_columns
 from ...._variables.row import Conditionals
+from ...joint import rows_in_a_chunk
 from ..chain import OrderlessChain
 from ..gaussians.factors import FactorGaussian
 from ..gaussians.full import FullGaussian, Normals
-from ..gaussians.indicators import MAX_LOG_ODDS, indicator_values, logit_signs
+from ..gaussians.indicators import bounded_log_odds, shifted_logits
+from ..gaussians.row import Beliefs, RowGaussian
 from ..network import Dropout, Selection, softened
 from ..predicted import Predicted
+from .rows import RowAxis, ToMembers
 from .wiring import Wiring
+
+VECTORS = 64  # rows: torch rounds the numbers after its last whole vectors in another way
+
+
+class Digest(NamedTuple):
+    """What some networks take from rows (...). None of it depends on the weights."""
+
+    features: Tensor  # (..., F)
+    log_odds: Tensor  # (..., J), by which the Gaussian shifts the logits of its labels
+    units: Units  # (..., S), of the conditionals
+    copied: Tensor  # (..., Q)
 
 
 class SeparateState(NamedTuple):
-    """What the networks have been shown."""
+    """What the networks have been shown: some cells at first, and then whole columns."""
 
-    inputs: dict[int, Tensor]  # of each column that any row may have shown
-    normals: Normals | None  # the Gaussian's, if there is one
-    cells: Tensor  # (..., D), with NaN where hidden
+    first: Tensor | None  # (..., D + I), the mask and the inputs, unless nothing was shown
+    cells: Tensor  # (..., D), with NaN where hidden at first
+    later: dict[int, tuple[Tensor, Tensor]]  # a column's cells (...), and its mask and inputs
+    beliefs: Beliefs | None  # the Gaussian's, if there is one
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,213 +78,284 @@ class SeparateChain(OrderlessChain):
         "output_bias": 2,
     }
     event_dims: ClassVar = (
-        weight_dims
-        | OrderlessChain.buffer_dims
+        OrderlessChain.buffer_dims
         | {"knots": 2, "gaussian_tril": 2, "gaussian_loadings": 2, "gaussian_noise": 1}
+        | weight_dims
     )
 
     def __post_init__(self) -> None:
-        self.check_shared_shapes()
         size = len(self.schema)
         hidden = int(self.output_weight.shape[-1])
         depth, gates = map(int, self.merge_weight.shape[-3:-1])
-        self.check_shapes(
+        self.check_weights(
             input_weight=(size, self.wiring.width, hidden),
             hidden_bias=(size, hidden),
             gate_weight=(size, depth, hidden, 2 * gates),
             gate_bias=(size, depth, 2 * gates),
             merge_weight=(size, depth, gates, hidden),
-            gaussian_loc=(len(self._gaussian_columns),),
-            knots=(size, self.bins + 1),
         )
+
+    # All the columns in one pass
 
     def conditionals(self, x: Tensor) -> Conditionals:
         if self.evidence is not None:
             return super().conditionals(x)
-        return self.predict_in_order(x, self.shown_at(len(self.schema)))
+        return self.predict_all(x, self.shown_at(len(self.schema)), in_order=True)
 
     def log_conditionals(self, x: Tensor) -> Tensor:
         if self.evidence is not None:
             return super().log_conditionals(x)
         return self.conditionals(x).log_prob(x)
 
-    def predict_all(self, x: Tensor, shown: Tensor, dropout: Dropout | None = None) -> Predicted:
-        """The shown cells too, each given the others."""
-        normals = self.normals(x, shown)
-        outputs = self._outputs(self._hidden(self.features(x, shown, normals), dropout))
-        return self.predicted(outputs, normals, x.where(shown, math.nan), self.columns())
+    def given_earlier(self, x: Tensor) -> Tensor:
+        return self._known_terms(x, in_order=True)
 
-    def predict_in_order(
-        self, x: Tensor, shown: Tensor, dropout: Dropout | None = None
-    ) -> Predicted:
-        """Each shown cell's distribution given the shown cells before it."""
+    def given_others(self, x: Tensor) -> Tensor:
+        return self._known_terms(x, in_order=False)
+
+    def predict_all(self, x: Tensor, shown: Tensor, in_order: bool = False) -> Predicted:
+        """The shown cells too, each given the other shown ones, or only the earlier ones."""
+        features, log_odds, units, copied = self.digest(x, shown, in_order)
+        outputs = self.outputs(features.unsqueeze(-2), log_odds.unsqueeze(-2), in_order)
+        return Predicted(self.schema, outputs, units, copied)
+
+    def digest(self, x: Tensor, shown: Tensor, in_order: bool) -> Digest:
+        """The features are the hints (2D), the mask (D) and the inputs (I)."""
+        columns = self.columns()
         rank = self.schema.rank
-        normals = self.normals(x, shown, in_order=True)
-        earlier = constant(self.wiring.earlier(rank), x)
-        features = self.features(x, shown, normals).where(earlier, 0)
-        outputs = self._outputs(self._hidden(features, dropout))
-        predicted = self.predicted(outputs, normals, x.where(shown, math.nan), self.columns())
-        later = rank[quantised_columns(self.schema).sources] > rank[self.wiring.output_columns]
-        return predicted.without_copies(later)
+        normals = None
+        if len(self.linked):
+            normals = self.by_column(
+                self.gaussian.normals(x, shown, rank if in_order else None), columns
+            )
+        features = [
+            self._hints(normals, columns),
+            self.lowered(shown),
+            self.inputs(x, shown, columns),
+        ]
+        quantised = quantised_columns(self.schema)
+        copied = take_columns(x.where(shown, math.nan), quantised.sources)
+        if in_order:
+            later = rank[quantised.sources] > rank[quantised.copiers]
+            copied = copied.masked_fill(constant(later, x), math.nan)
+        log_odds = x[..., :0] if normals is None or normals.log_odds is None else normals.log_odds
+        log_odds = self._shifts(log_odds, self.indicators)
+        return Digest(join_columns(features), log_odds, self.output_units(normals, columns), copied)
+
+    def outputs(
+        self, features: Tensor, log_odds: Tensor, in_order: bool, dropout: Dropout | None = None
+    ) -> Tensor:
+        """Those (..., M, O) of every network, from a digest (..., m, F) for 1 or M members."""
+        wiring = self.wiring
+        sources = wiring.earlier(self.schema.rank) if in_order else wiring.features
+        rows = self._row_axis(features)
+        hidden = self._hidden(rows, features, sources, slice(None), dropout)
+        # Columns have different numbers of outputs, so those go in blocks.
+        blocks = constant(wiring.blocks.ravel(), hidden)
+        weight = self.output_weight.index_select(-2, blocks).unflatten(-2, wiring.blocks.shape)
+        bias = self.output_bias.index_select(-1, blocks).unflatten(-1, wiring.blocks.shape)
+        outputs = rows.affine(hidden, weight.mT, bias, wiring.block_columns).flatten(-3, -2)
+        outputs = rows.first(outputs.index_select(-2, constant(wiring.unblock, hidden)))
+        return shifted_logits(self.schema, outputs, log_odds, self.indicators)
 
     def hidden(self, x: Tensor) -> Tensor:
         """The last hidden layer given all the other cells, averaged over all the networks."""
-        x = self.overruled(x)
-        shown = self.shown_at(len(self.schema))
-        return self._hidden(self.features(x, shown, self.normals(x, shown))).mean([-3, -2])
+        digest = self.digest(self.overruled(x), self.shown_at(len(self.schema)), in_order=False)
+        features = digest.features.unsqueeze(-2)
+        rows = self._row_axis(features)
+        hidden = self._hidden(rows, features, self.wiring.features, slice(None))
+        return rows.first(hidden.mean([-4, -3]))
+
+    def by_member(self, rows: Tensor) -> Self:
+        """The batch (n,) in which each member is at its own ``rows`` (n, M) of this batch."""
+        new = copy.copy(self)
+        members = torch.arange(rows.shape[-1], device=rows.device)
+        for name, dims in self.weight_dims.items():
+            if (weight := getattr(self, name)).shape[:-dims].numel() > 1:
+                setattr(new, name, weight[rows, members])
+        return new
+
+    def _known_terms(self, x: Tensor, in_order: bool) -> Tensor:
+        """In float32. Complete rows go apart, since they share the Gaussian's factorisation."""
+        chain = self.rounded()
+        terms = torch.zeros_like(x)
+        known = ~x.isnan()
+        complete = known.all(-1)
+        size = max(rows_in_a_chunk(self) // VECTORS, 1) * VECTORS
+        for all_shown, which in ((True, complete), (False, ~complete)):
+            for rows in which.nonzero()[:, 0].split(size) if which.any() else ():
+                padded = torch.cat([rows, rows[-1:].expand(-len(rows) % VECTORS)])
+                shown = known[rows[0] if all_shown else padded]
+                cells = x[padded].where(shown, self.typical)
+                log_probs = chain.predict_all(cells, shown, in_order).log_prob(cells)
+                terms[rows] = log_probs.where(shown, 0)[: len(rows)]
+        return terms
+
+    # One column after another
 
     def read(self, x: Tensor, shown: Tensor) -> SeparateState:
-        columns = self.columns()
-        inputs = self.inputs(x, shown, columns).split(columns.widths.tolist(), -1)
-        return SeparateState(
-            dict(enumerate(inputs)), self.normals(x, shown), x.where(shown, math.nan)
-        )
+        first = join_columns([self.lowered(shown), self.inputs(x, shown, self.columns())])
+        return self._state(first, x, shown)
 
     def read_before(self, x: Tensor, position: int) -> SeparateState:
         if position or self.evidence is not None:
             return super().read_before(x, position)
-        nothing = self.shown_at(0)
-        return SeparateState({}, self.normals(x, nothing), x.where(nothing, math.nan))
+        return self._state(None, self.typical, self.shown_at(0))
 
     def read_also(
-        self, state: SeparateState, x: Tensor, shown: Tensor, new: Tensor, column: int
+        self, state: SeparateState, cell: Tensor, new: Tensor, column: int
     ) -> SeparateState:
-        own = self.inputs(x, new.unsqueeze(-1), self.columns(column))
-        inputs = state.inputs | {column: own + state.inputs.get(column, 0)}
-        normals = self.normals(x, shown) if column in self._gaussian_columns else state.normals
-        return SeparateState(inputs, normals, x.where(shown, math.nan))
+        shown = new.new_ones(1)
+        inputs = self.inputs(cell.unsqueeze(-1), shown, self.columns(column))
+        later = state.later | {column: (cell, join_columns([self.lowered(shown), inputs]))}
+        beliefs = state.beliefs and self.gaussian.also(state.beliefs, cell, new, column)
+        return state._replace(later=later, beliefs=beliefs)
 
     def one(self, state: SeparateState, column: int) -> Predicted:
-        read = self.wiring.read[column]
-        mask = self.lowered((~take(state.cells, read).isnan()).to(self.like.dtype))
-        hints = self._hints(state.normals, np.array([column]))
-        present = np.isin(read, list(state.inputs))
-        features = joined([hints, mask, *(state.inputs[other] for other in read[present].tolist())])
-        weight = take(self.input_weight[..., column, :, :], self.wiring.used(column, present), -2)
-        hidden = self.lowered(self.hidden_bias[..., column, :])
-        hidden = hidden + self.product(features.unsqueeze(-2), weight)
-        hidden = self.layers(
-            hidden,
-            self.gate_weight[..., column, :, :, :],
-            self.gate_bias[..., column, :, :],
-            self.merge_weight[..., column, :, :, :],
-        )
+        digest, sources = self._digest_of(state, column)
+        outputs = self._outputs_of(digest.features.unsqueeze(-2), sources, column)
+        return self._predicted(digest, outputs, column)
+
+    def draw(self, state: SeparateState, column: int, uniforms: Uniforms) -> Tensor:
+        """Each row picks a member first, and only that one's network is run."""
+        members = self.output_bias.shape[-2]
+        if (
+            members == 1
+            or runtime.is_transformed()
+            or self._weights_batch()
+            or not self.like.is_cpu
+        ):
+            return super().draw(state, column, uniforms)
+        digest, sources = self._digest_of(state, column)
+        member = (uniforms.choice * members).floor().clamp(max=members - 1)
+        dealt = ToMembers.of(member.long(), members)
+        outputs = dealt.gathered(self._outputs_of(dealt.spread(digest.features), sources, column))
+        rest = uniforms._replace(choice=uniforms.choice * members - member)
+        return self._predicted(digest, outputs.unsqueeze(-2), column)[0].draw(rest)
+
+    def _state(self, first: Tensor | None, x: Tensor, shown: Tensor) -> SeparateState:
+        beliefs = self.gaussian.beliefs(x, shown) if len(self.linked) else None
+        return SeparateState(first, x.where(shown, math.nan), {}, beliefs)
+
+    def _digest_of(self, state: SeparateState, column: int) -> tuple[Digest, np.ndarray]:
+        """One network's, and where (1, W) it finds each of its features."""
         columns = self.columns(column)
-        return self.predicted(self.outputs(hidden, columns), state.normals, state.cells, columns)
+        normals = None
+        log_odds = self.typical[:0]
+        own = np.flatnonzero(self.indicators[0] == column)
+        if state.beliefs is not None and columns.schema.any_scaled:
+            normals = self.gaussian.normal(state.beliefs, column, self.like)
+        elif state.beliefs is not None and len(own):
+            log_odds = self.gaussian.log_odds(state.beliefs, own, self.like)
 
-    def normals(self, x: Tensor, shown: Tensor, in_order: bool = False) -> Normals | None:
-        """The Gaussian's, for each cell given the other shown ones, or only the earlier ones.
+        later = [k for k in self.wiring.read[column].tolist() if k in state.later]
+        features = [self._hints(normals, columns), *(state.later[k][1] for k in later)]
+        rest, sources = self.wiring.arranged(column, later, state.first is not None)
+        if state.first is not None:
+            features.append(take_columns(state.first, rest))
 
-        The ``log_odds`` are what the numbers add to those given the labels, which by Bayes' rule is
-        the numbers' likelihood ratio. This is the general location model (Olkin and Tate, 1961).
-        """
-        if not len(self.linked):
-            return None
-        z, shown = self.linked_cells(x, shown)
-        rank = self.schema.rank[self._gaussian_columns]
-
-        def given(gaussian: FullGaussian | FactorGaussian, cells: slice) -> Normals:
-            if not in_order:
-                return gaussian.given_others(z[..., cells], shown[..., cells])
-            order = np.argsort(rank[cells], kind="stable")
-            return gaussian.given_earlier(z[..., cells], shown[..., cells], order)
-
-        gaussian = self.gaussian
-        found = given(gaussian, slice(None))
-        if not isinstance(gaussian, FullGaussian) or found.log_odds is None:
-            return found
-        labels = slice(len(self.linked), None)
-        marginal = gaussian._replace(
-            loc=gaussian.loc[..., labels], tril=gaussian.tril[..., labels, :]
-        )
-        return found._replace(
-            log_odds=found.log_odds - cast(Tensor, given(marginal, labels).log_odds)
-        )
-
-    def linked_cells(self, x: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
-        """The numbers, and then the indicators."""
-        z = super().linked_cells(x, shown)[0]
-        labels = indicator_values(x, self.indicators).where(take(shown, self.indicators[0]), 0)
-        return joined([z, labels]), take(shown, self._gaussian_columns)
-
-    @property
-    def _gaussian_columns(self) -> np.ndarray:
-        return np.append(self.linked, self.indicators[0])
-
-    @property
-    def gaussian(self) -> FullGaussian | FactorGaussian:
-        if self.gaussian_tril is not None:
-            columns = self.indicators[0]
-            siblings = constant(columns[:, None] == columns, self.like)
-            return FullGaussian(
-                self.gaussian_loc, self.gaussian_tril, siblings if len(columns) else None
+        copies = [state.cells[..., :0]]
+        for k in quantised_columns(columns.schema).sources.tolist():
+            copies.append(
+                (state.later[k][0] if k in state.later else state.cells[..., k])[..., None]
             )
-        assert self.gaussian_loadings is not None and self.gaussian_noise is not None
-        return FactorGaussian(self.gaussian_loc, self.gaussian_loadings, self.gaussian_noise)
+        shifts = self._shifts(log_odds, self.indicators[:, own])
+        units = self.output_units(normals, columns)
+        return Digest(join_columns(features), shifts, units, join_columns(copies)), sources
 
-    def predicted(
-        self, outputs: Tensor, normals: Normals | None, cells: Tensor, columns: Selection
-    ) -> Predicted:
-        """The logits of a shifted label are measured from the Gaussian's discriminant."""
-        signs = logit_signs(self.schema, self.indicators)[:, columns.outputs]
-        if normals is not None and normals.log_odds is not None and signs.any():
-            log_odds = self.lowered(normals.log_odds)
-            labels = self.indicators[0]
-            siblings = constant(labels[:, None] == labels, log_odds)
-            best = log_odds.unsqueeze(-2).where(siblings, 0).amax(-1).relu()
-            bounded = (log_odds - best).clamp(min=-MAX_LOG_ODDS) + best.clamp(max=MAX_LOG_ODDS)
-            shifts = bounded * take(self.shifted, labels)
-            outputs = outputs + (shifts.to(outputs.dtype) @ constant(signs, outputs)).unsqueeze(-2)
-        return super().predicted(outputs, normals, cells, columns)
+    def _outputs_of(self, features: Tensor, sources: np.ndarray, column: int) -> Tensor:
+        """One column's outputs (..., M, O), from its features (..., m, F)."""
+        columns = self.columns(column)
+        rows = self._row_axis(features)
+        hidden = self._hidden(rows, features, sources, columns.cells)
+        weight = self.output_weight[..., None, columns.outputs, :].mT
+        bias = self.output_bias[..., None, columns.outputs]
+        return rows.first(rows.affine(hidden, weight, bias).squeeze(-3))
 
-    def encode(self, columns: Selection, x: Tensor, z: Tensor) -> Tensor:
-        encoded = super().encode(columns, x, z)
-        scaled = np.flatnonzero(columns.schema.scaled)
-        knots = take(self.knots[..., columns.cells, :], scaled, -2)
-        bins = ((take(z, scaled).unsqueeze(-1) - knots[..., :-1]) / knots.diff()).clamp(0, 1)
-        places = np.arange(columns.widths.sum())
-        binned = (columns.widths.cumsum()[scaled, None] - self.bins + range(self.bins)).ravel()
-        order = np.argsort(np.append(np.delete(places, binned), binned))
-        return take(joined([encoded, bins.flatten(-2)]), order)
+    def _predicted(self, digest: Digest, outputs: Tensor, column: int) -> Predicted:
+        schema = self.columns(column).schema
+        own = self.indicators[:, self.indicators[0] == column] - [[column], [0]]
+        outputs = shifted_logits(schema, outputs, digest.log_odds.unsqueeze(-2), own)
+        return Predicted(schema, outputs, digest.units, digest.copied)
+
+    # The parts of both
+
+    def normals(self, x: Tensor, shown: Tensor) -> Normals | None:
+        return self.gaussian.normals(x, shown) if len(self.linked) else None
+
+    @property
+    def gaussian(self) -> RowGaussian:
+        own: FullGaussian | FactorGaussian
+        if self.gaussian_tril is not None:
+            own = FullGaussian(self.gaussian_loc, self.gaussian_tril)
+        else:
+            assert self.gaussian_loadings is not None and self.gaussian_noise is not None
+            own = FactorGaussian(self.gaussian_loc, self.gaussian_loadings, self.gaussian_noise)
+        return RowGaussian(
+            own, Units(self.loc, self.scale, self.tails), self.linked, self.indicators
+        )
+
+    def binned(self, z: Tensor, columns: Selection) -> list[Tensor]:
+        numeric = np.flatnonzero(columns.schema.scaled)
+        knots = self.knots[columns.cells][constant(numeric, z)].T  # (bins + 1, G)
+        knots = knots.reshape(*knots.shape, *[1] * (z.dim() - 1))
+        beyond = self.lowered(take_columns(z, numeric).movedim(-1, 0) - knots[:-1])
+        return [(beyond / self.lowered(knots.diff(dim=0))).clamp(0, 1).flatten(0, 1).movedim(0, -1)]
 
     @property
     def width(self) -> int:
         members, outputs, hidden = self.output_weight.shape[-3:]
-        by_column = self.wiring.width + 2 * members * hidden
-        solve = 4 * self.gaussian[1].shape[-2:].numel()
-        return len(self.schema) * by_column + members * outputs + solve
+        return max(members * len(self.schema) * hidden, members * outputs, self.column_width)
 
-    def _hints(self, normals: Normals | None, columns: np.ndarray) -> Tensor:
+    @property
+    def column_width(self) -> int:
+        members, _, hidden = self.output_weight.shape[-3:]
+        outputs = int(np.diff(self.schema.output_start).max())
+        solve = self.gaussian.gaussian[1].numel()
+        return max(members * max(hidden, outputs), len(self.schema) + len(self.input_loc), solve)
+
+    def _hints(self, normals: Normals | None, columns: Selection) -> Tensor:
         """The Gaussian's means and then log-deviations (..., 2S) of some columns; 0 for a label."""
+        numeric = np.tile(columns.schema.scaled, 2)
         if normals is None:
-            return self.lowered(self.like.new_zeros(2 * len(columns)))
-        slots = self.slots[columns]
-        hints = joined([take(normals.mean, slots), take(normals.deviation, slots).log()])
-        numeric = constant(np.tile(self.schema.scaled[columns], 2), hints)
-        return softened(self.lowered(hints)).where(numeric, 0)
+            return self.output_weight.new_zeros(len(numeric))
+        hints = softened(self.lowered(join_columns([normals.mean, normals.deviation.log()])))
+        return hints if numeric.all() else hints.where(constant(numeric, hints), 0)
 
-    def features(self, x: Tensor, shown: Tensor, normals: Normals | None) -> Tensor:
-        """What each network reads (..., D, W)."""
-        inputs = self.inputs(x, shown, self.columns())
-        hints = self._hints(normals, np.arange(len(self.schema)))
-        row = F.pad(joined([hints, shown.to(inputs.dtype), inputs]), (0, 1))
-        return take(row, self.wiring.features.ravel()).unflatten(-1, self.wiring.features.shape)
+    def _shifts(self, log_odds: Tensor, indicators: np.ndarray) -> Tensor:
+        """The share of the log-odds (..., J) of some indicators (2, J) that counts."""
+        if not indicators.size:
+            return self.lowered(log_odds)
+        shares = take_columns(self.shifted, indicators[0])
+        return self.lowered(bounded_log_odds(columnar(log_odds), indicators) * shares)
 
-    def _hidden(self, features: Tensor, dropout: Dropout | None = None) -> Tensor:
-        """The last hidden layer (..., M, D, H)."""
-        # All the members in one product for each column, from one copy of the largest weight.
-        weight = self.input_weight.movedim(-4, -2)  # (..., D, W, M, H)
-        weight = weight.to(features.dtype, memory_format=torch.contiguous_format)
-        first = self.product(features, weight.flatten(-2)).unflatten(-1, weight.shape[-2:])
-        weights = self.gate_weight, self.gate_bias, self.merge_weight
+    def _weights_batch(self) -> torch.Size:
+        shapes = (getattr(self, name).shape[:-dims] for name, dims in self.weight_dims.items())
+        return checks.broadcast("the parameters", *shapes)
+
+    def _row_axis(self, features: Tensor) -> RowAxis:
+        matrices = [name for name in self.weight_dims if name.endswith("weight")]
+        flat = all(getattr(self, name).dim() == self.weight_dims[name] for name in matrices)
+        batch = checks.broadcast("rows and parameters", features.shape[:-2], self._weights_batch())
+        return RowAxis(batch, flat)
+
+    def _hidden(
+        self,
+        rows: RowAxis,
+        features: Tensor,
+        sources: np.ndarray,
+        networks: slice,
+        dropout: Dropout | None = None,
+    ) -> Tensor:
+        """The last hidden layer (M, B, H, N) of B networks, from features (..., m, F)."""
+        weight = self.input_weight[..., networks, :, :]
+        bias = self.hidden_bias[..., networks, :]
         return self.layers(
-            first.transpose(-3, -2) + self.lowered(self.hidden_bias), *weights, dropout=dropout
+            rows.gathered_affine(rows.last(features, 2), sources, weight, bias),
+            -2,
+            rows.affine,
+            self.gate_weight[..., networks, :, :, :],
+            self.gate_bias[..., networks, :, :],
+            self.merge_weight[..., networks, :, :, :],
+            dropout=dropout,
         )
-
-    def _outputs(self, hidden: Tensor) -> Tensor:
-        """All the outputs (..., M, O). Columns have different numbers, so they go in blocks."""
-        wiring = self.wiring
-        weight = take(self.output_weight, wiring.blocks.ravel(), -2)
-        weight = weight.unflatten(-2, wiring.blocks.shape)
-        blocks = self.product(take(hidden, wiring.block_columns, -2), weight.mT)
-        return self.lowered(self.output_bias) + take(blocks.flatten(-2), wiring.unblock)

@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...._tensors import thinned
+from ...._tensors import take, thinned
 from ..start import encodable_rows
 from .chain import SeparateChain
 from .wiring import columns_read
@@ -31,12 +32,12 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
     x = encodable_rows(chain, thinned(x, REGRESSED_ROWS))
     known = ~x.isnan()
     z = chain.own_units(chain.columns()).standardize(x).cpu().double()
-    features = chain.features(x, known, chain.normals(x, known)).cpu()
+    features = F.pad(chain.digest(x, known, in_order=False).features.cpu().double(), (0, 1))
     shares = {}
     for column in np.flatnonzero(chain.schema.scaled).tolist():
         rows = ~z[:, column].isnan()
         target = z[rows, column] - z[:, column].nanmedian()
-        design = features[rows, column].double()
+        design = take(features, chain.wiring.features[column])[rows]
         kernel = design @ design.T + 1
         kernel.diagonal().add_(RIDGE)
         inverse = torch.linalg.inv(kernel)

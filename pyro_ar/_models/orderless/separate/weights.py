@@ -1,6 +1,8 @@
 """The tensors of the separate networks, and their start."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from ...._variables import Schema
 from ...parameters import shifted_bias, weight
 from .. import start
 from ..gaussians import factors, full, indicators
+from ..gaussians.row import NO_INDICATORS
 from ..network import input_starts
 from ..weights import Tensors, Weights
 from . import wiring
@@ -42,7 +45,7 @@ class SeparateWeights(Weights):
         self.wiring = wiring.Wiring(schema, self.starts, wiring.neighbours(len(schema)))
         self.has_factors = len(self.linked) > MAX_FULL
         self.factors = 1  # how many are in use
-        self.indicators = np.zeros((2, 0), np.int64)  # the columns and codes of those in use
+        self.indicators = NO_INDICATORS  # the columns and codes of those in use
 
     def parameters(self, hidden: int, depth: int) -> dict[str, nn.Parameter]:
         members = (self.members,)
@@ -71,7 +74,7 @@ class SeparateWeights(Weights):
         return found
 
     def chain(self, tensors: Tensors, context: Tensor | None) -> SeparateChain:
-        own: dict[str, Any] = {name: tensors.get(name) for name in SeparateChain.event_dims}
+        own = self.fields(tensors, SeparateChain)
         if context is not None:
             own["hidden_bias"] = shifted_bias(
                 own["hidden_bias"], context[..., None, None, :], tensors["context_hidden_weight"]
@@ -124,11 +127,13 @@ class SeparateWeights(Weights):
             self.wiring = wiring.Wiring(schema, self.starts, _read_columns(state["read"]))
 
     def objective(
-        self, module: nn.Module, dropout: float | None, own_order: float
+        self, module: nn.Module, tensors: Callable[[], Tensors], **options: Any
     ) -> SeparateObjective:
-        return SeparateObjective(
-            module, wiring=self.wiring, members=self.members, dropout=dropout, own_order=own_order
-        )
+        reader = functools.partial(self._reader, tensors)
+        return SeparateObjective(module, reader=reader, members=self.members, **options)
+
+    def _reader(self, tensors: Callable[[], Tensors]) -> SeparateChain:
+        return self.chain(tensors(), None)
 
     def _start_full(self, tensors: Tensors, x: Tensor, numbers: Tensor) -> None:
         found = indicators.telling_indicators(self.schema, x, numbers)

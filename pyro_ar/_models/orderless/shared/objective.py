@@ -1,6 +1,7 @@
 """How the shared network is trained: the loss of Uria, Murray and Larochelle (2014)."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,18 @@ from ...._chunks import chunk_size
 from ...._evidence import Cells
 from ...._variables import Noise
 from ...objective import Batch, Defaults, Marginal
-from ..chain import OrderlessChain
 from ..distribution import chain_of
 from ..holes import Filled, fill_regions
 from ..masks import prefix_masks
 from ..network import Dropout
 from ..objective import (
     MAX_EPOCHS,
+    Counted,
     OrderlessObjective,
-    cell_losses,
     dropping,
     held_out_copies,
 )
+from .chain import SharedChain
 
 FEW_ROWS = 15  # for each column, below which dropout helps more than it slows
 DROPOUT = 0.1
@@ -64,7 +65,7 @@ class SharedObjective(OrderlessObjective):
         )
 
     def losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
-        chain = chain_of(self.joint(batch)).rounded()
+        chain = cast(SharedChain, chain_of(self.joint(batch))).rounded()
         cells = batch.cells
         dropout = self.dropout
         if dropout is None and batch.out_of < FEW_ROWS * self.sources:
@@ -75,7 +76,7 @@ class SharedObjective(OrderlessObjective):
 
     def held_out_losses(self, batch: Batch, marginal: Marginal, noise: Noise) -> Tensor:
         """Without dropout, and without favour for the module's order."""
-        whole = chain_of(self.joint(batch))
+        whole = cast(SharedChain, chain_of(self.joint(batch)))
         count = len(batch.cells)
         rows = torch.arange(count, device=whole.like.device).repeat(held_out_copies(count))
         losses = []
@@ -89,13 +90,19 @@ class SharedObjective(OrderlessObjective):
 
     def _losses(
         self,
-        chain: OrderlessChain,
+        chain: SharedChain,
         cells: Cells,
         filled: Filled,
         shown: Tensor,
         dropout: Dropout | None,
     ) -> Tensor:
-        hidden = (~shown).to(filled.x.dtype)
-        predicted = chain.predict_all(filled.x, shown & ~filled.x.isnan(), dropout)
-        weights = hidden / hidden.mean(-1, keepdim=True)
-        return cell_losses(chain, predicted, cells, filled, weights).sum(-1)
+        x = filled.x
+        hidden = (~shown).to(x.dtype)
+        counted = Counted.of(chain, cells, filled, hidden / hidden.mean(-1, keepdim=True))
+        if not cells.complete:
+            shown = shown & ~x.isnan()
+            x = x.where(~x.isnan(), chain.typical)
+        predicted = chain.predict_all(x, shown, dropout)
+        log_probs = predicted.member_log_probs(x, training=torch.is_grad_enabled())
+        by_member = Counted(*(part.unsqueeze(-2) for part in counted))
+        return by_member.losses(log_probs, finite=not chain.schema.any_scaled).sum(-1)

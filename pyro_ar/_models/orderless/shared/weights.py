@@ -1,6 +1,7 @@
 """The tensors of the shared network, and their start."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class SharedWeights(Weights):
         return super().buffers() | {"gaussian_tril": torch.eye(len(self.linked))}
 
     def chain(self, tensors: Tensors, context: Tensor | None) -> SharedChain:
-        own: dict[str, Any] = {name: tensors.get(name) for name in SharedChain.event_dims}
+        own = self.fields(tensors, SharedChain)
         if context is not None:
             context = context.unsqueeze(-2) if self.members > 1 else context
             for layer in ("hidden", "output"):
@@ -88,9 +89,7 @@ class SharedWeights(Weights):
         tensors["shifted"].copy_(start.shifted_numbers(self.schema, x, self.linked, covariance))
 
     def objective(
-        self, module: nn.Module, dropout: float | None, own_order: float
+        self, module: nn.Module, tensors: Callable[[], Tensors], **options: Any
     ) -> SharedObjective:
         sources = len(self.schema) + self.contexts
-        return SharedObjective(
-            module, sources=sources, members=self.members, dropout=dropout, own_order=own_order
-        )
+        return SharedObjective(module, sources=sources, members=self.members, **options)
