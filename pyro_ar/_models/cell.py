@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
@@ -182,6 +183,8 @@ def as_number(label: str, value: Any, like: Tensor) -> Tensor:
     """A user's number or tensor, in the dtype and on the device of ``like``."""
     if isinstance(value, Tensor):
         return value.to(like.device, like.dtype)
+    if isinstance(value, np.ndarray):
+        value = checks.array(label, value)
     try:
         return torch.as_tensor(value, dtype=like.dtype, device=like.device)
     except (TypeError, ValueError, RuntimeError):

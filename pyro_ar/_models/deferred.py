@@ -62,16 +62,15 @@ class Deferred:
         """Note the values of some sites, each of which is the cell wherever its score counts."""
         self._values += values
 
-    def score_by(self, terms: Callable[[], Terms], column: int, cell: Tensor) -> None:
-        """From now on, take the score of those values from a pass over the whole row."""
+    def settle(self, cell: Tensor, in_row: Callable[[], Tensor] | None) -> None:
+        """Those values now share the score of the ``cell``, which a pass ``in_row`` may give."""
         shape = checks.broadcast("a cell and its parents", self.shape, cell.shape)
-        self._term = Cached(functools.partial(_own_term, terms, column, shape))
+        self._term = Cached(functools.partial(_term, self.resolved, cell, in_row, shape))
 
     def log_prob(self, x: Tensor) -> Tensor:
-        is_held = any(x is value for value in self._values)
-        if self._term is None or not is_held or self.resolved.is_ready():
-            return self.resolved().log_prob(x)
-        return self._term()
+        if self._term is not None and any(x is value for value in self._values):
+            return self._term()
+        return self.resolved().log_prob(x)
 
     def draw(self, uniforms: Uniforms) -> Tensor:
         return self.resolved().draw(uniforms)
@@ -82,9 +81,13 @@ class Deferred:
             return _same, (self.resolved(),)
 
 
-def _own_term(terms: Callable[[], Terms], column: int, shape: torch.Size) -> Tensor:
-    """Without the dimensions that later cells add, along which it does not change."""
-    term = terms()(column)
+def _term(
+    resolved: Cached, cell: Tensor, in_row: Callable[[], Tensor] | None, shape: torch.Size
+) -> Tensor:
+    """A pass over the row has the dimensions of later cells too, along which nothing changes."""
+    if in_row is None or resolved.is_ready():
+        return resolved().log_prob(cell)
+    term = in_row()
     if term.shape == shape:
         return term
     padded = (1,) * (term.dim() - len(shape)) + shape

@@ -19,6 +19,7 @@ from torch.distributions import constraints
 
 from .. import _checks as checks
 from .._pyro_internals import as_deterministic
+from .._scan import runtime
 from .._tensors import constant
 from . import handlers
 from .any_order import AnyOrderChain
@@ -31,7 +32,7 @@ from .supports import Codes, Counts, Standardized
 
 # Of the earlier labels, whose every combination costs a row of each later pass through a network.
 MAX_COMBINATIONS = 2**16
-PASS_COST = 256  # cells that take as long to work out as a pass takes to set up
+FEW_ROWS = 256  # which take less time in a pass than setting the pass up
 
 ByColumn = dict[int, Tensor]  # the values (...) of some columns, in the model's order
 
@@ -61,10 +62,10 @@ class RowSites:
             compute = functools.partial(self.conditional, column, dict(cells))
             conditionals[column] = Deferred(compute, self._shape(column, cells), like)
             cells[column] = self._sample_cell(column, conditionals[column], observed.get(column))
-        if self._is_one_pass(cells, conditionals):
-            terms = Cached(functools.partial(self.terms, cells))
-            for column, conditional in conditionals.items():
-                conditional.score_by(terms, column, cells[column])
+        terms = Cached(functools.partial(self.terms, cells))
+        one_pass = self._is_one_pass(cells, conditionals)
+        for column, conditional in conditionals.items():
+            conditional.settle(cells[column], (lambda k=column: terms()(k)) if one_pass else None)
         return {name: cells[column] for column, name in enumerate(self.names)}
 
     def conditional(self, column: int, earlier: ByColumn) -> Drawable:
@@ -177,9 +178,9 @@ class RowSites:
             return False
         shapes = [cell.shape for cell in cells.values()]
         rows = checks.broadcast("the cells", self.joint.batch_shape, *shapes).numel()
-        columns = 1 if self._predicts else len(cells)  # that the pass for one site works out
-        by_site = sum(PASS_COST + columns * own.shape.numel() for own in conditionals.values())
-        return len(cells) * rows <= by_site
+        # A model that cannot predict one column passes over all of them for each site.
+        repeated = 0 if self._predicts else sum(own.shape.numel() for own in conditionals.values())
+        return rows <= repeated + (0 if runtime.is_transformed() else FEW_ROWS)  # vmap hides some
 
     def _site(self, column: int, conditional: Drawable, shape: torch.Size) -> CellDistribution:
         support = self.support(column)

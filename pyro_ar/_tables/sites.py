@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
+import pandas as pd
 import torch
 from pyro.distributions import Categorical
 from torch import Tensor
@@ -21,6 +22,7 @@ from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
 from .._variables.quantised.smoothed import NumberLine, PointMass, WithPoints, smoothed, unrounded
+from .columns.column import TableColumn
 from .reading.layout import Layout
 from .reading.rounding import constant_numbers
 
@@ -53,6 +55,10 @@ class SiteColumns:
                 variables[column] = Nominal(len(places))
         self.variables = tuple(variables)
 
+    def follows(self, module: AutoregressiveModule) -> bool:
+        """Whether the twin still shares the module's tensors, which ``to`` replaces."""
+        return self.twin.scale.data_ptr() == module.scale.data_ptr()
+
 
 _columns: weakref.WeakKeyDictionary[AutoregressiveModule, SiteColumns] = weakref.WeakKeyDictionary()
 
@@ -61,12 +67,13 @@ def sample_table(
     module: AutoregressiveModule, layout: Layout, obs: Mapping[Any, Any] | None
 ) -> dict[Any, Tensor]:
     """Run a table's sites. Returns each cell by its column's name."""
-    if module not in _columns:
+    if module not in _columns or not _columns[module].follows(module):
         _columns[module] = SiteColumns(module, layout)
     names = [str(name) for name in layout.modelled]
     sites = TableSites(_columns[module], names, Units(module.loc, module.scale))
     if isinstance(obs, Mapping):
-        obs = {names[layout.position("obs", name)]: value for name, value in obs.items()}
+        given = {layout.position("obs", name): value for name, value in obs.items()}
+        obs = {names[k]: _encoded(layout.columns[k], value) for k, value in given.items()}
     return dict(zip(layout.modelled, sites.sample(obs).values(), strict=True))
 
 
@@ -143,6 +150,11 @@ class TableSites(RowSites):
         if source in self.lines:
             return PointMass(*self.lines[source].snapped(value))
         return PointMass(value, torch.ones_like(value, dtype=torch.bool))
+
+
+def _encoded(column: TableColumn, value: Any) -> Any:
+    """A Series holds cells as a frame does. Anything else is already in the module's units."""
+    return column.encode(value.rename(column.name)) if isinstance(value, pd.Series) else value
 
 
 def _has_many_values(variable: Variable) -> TypeGuard[Quantised]:

@@ -150,6 +150,36 @@ def test_a_hole_in_a_column_with_points_is_drawn_as_an_unobserved_cell_is(table)
     assert (row["refund"][::2] == 0).double().mean() == pytest.approx(expected, abs=0.04)
 
 
+def test_a_series_holds_cells_as_a_frame_does(table):
+    df = bills()[5:9].astype({"visits": "Int64"})
+    df.iloc[0] = None
+    with pyro.plate("rows", 4):
+        row = table.sample_sites(dict(df))
+    found = table.decode(torch.stack([*row.values()], -1))
+    assert found.notna().all(axis=None)
+    assert_frame_equal(found[1:], bills()[6:9].set_axis(found.index[1:]))
+
+
+def test_a_counted_copy_pins_its_source():
+    rng = np.random.default_rng(0)
+    ordered = rng.poisson(12, 300)
+    df = pd.DataFrame(
+        {"ordered": ordered, "sent": np.where(rng.random(300) < 0.8, ordered, 30 - ordered)}
+    )
+    table = ar.TableDensity(hidden=2, epochs=10, random_state=0).fit(df)
+    row, log_weights = weighed(lambda: table.sample_sites({"sent": 10}))
+    found = log_weights.softmax(0) @ (row["ordered"].round() == 10).double()
+    exact = table.probability({"ordered": 10}, given={"sent": 10})
+    assert exact > 0.3 and found == pytest.approx(exact, abs=0.06)
+
+
+def test_the_sites_follow_a_module_that_changes_its_dtype():
+    table = ar.load(SAVED / "sites-table.safetensors")
+    table.sample_sites()
+    table.module_.float()
+    assert {cell.dtype for cell in table.sample_sites().values()} == {torch.float32}
+
+
 @pytest.mark.parametrize("fee", [25, 0])
 def test_a_constant_number_may_be_given_as_itself_or_as_its_code(table, fee):
     row, log_weights = weighed(lambda: table.sample_sites({"fee": fee}), 2)

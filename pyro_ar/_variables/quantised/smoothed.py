@@ -30,6 +30,7 @@ from .statistics import HAIR, Bins
 from .variable import Quantised
 
 SHARP = 1 / 8  # of a bin: the scale of a kernel that keeps 96% of its mass in that bin
+EDGE = 1 / 32  # of a bin: the scale of a copy's kernel, which keeps 96% of its sources in that bin
 NARROWEST = 1 / 200  # of a column's spread: the least scale of a kernel, which NUTS must step into
 BROAD = 0.35  # of the distance between kernels, at which a flat row of them ripples by 3%
 
@@ -70,7 +71,7 @@ class NumberLine:
         self.heaped = [k for k, share in enumerate(variable.shares) if share <= FREQUENT]
         self.heaps = np.array(variable.spikes)[self.heaped]
         self.heap_scales = np.array([self._heap_scale(heap) for heap in self.heaps])
-        self.copy_scale = max(SHARP * variable.step, NARROWEST * variable.spread)
+        self.copy_scale = max(EDGE * variable.step, NARROWEST * variable.spread)
 
     def snapped(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Numbers without rounding error, and whether each is one of the column's values.
