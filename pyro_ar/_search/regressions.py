@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import expit, log_expit
+import scipy
 
 from .columns import Warp
 from .noise_density import NoiseDensity
@@ -43,11 +43,11 @@ class LogisticModel:
 
     def log_prob(self, family: FamilyData) -> np.ndarray:
         logits, this, reached = self._choices(family)
-        return (this * logits + log_expit(-logits)).sum(0, where=reached)
+        return (this * logits + scipy.special.log_expit(-logits)).sum(0, where=reached)
 
     def residuals(self, family: FamilyData) -> np.ndarray:
         logits, this, reached = self._choices(family)
-        return (this - expit(logits)) * reached
+        return (this - scipy.special.expit(logits)) * reached
 
     def _choices(self, family: FamilyData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each level's logit (K - 1, N), whether the child has it, and whether it gets that far."""
@@ -126,9 +126,11 @@ def _binary(block: FeatureBlock, y: np.ndarray, weights: np.ndarray) -> tuple[Sl
     ridge = Ridge(block, np.where(y, 1.0, -1.0))
     line, evidence = ridge.line, -math.inf
     for _ in range(MAX_STEPS):
-        p = expit(ridge.fitted)
+        p = scipy.special.expit(ridge.fitted)
         ridge.step(weights * (y - p), weights * p * (1 - p))
-        reached = weights @ (y * ridge.fitted + log_expit(-ridge.fitted)) - ridge.occam
+        reached = (
+            weights @ (y * ridge.fitted + scipy.special.log_expit(-ridge.fitted)) - ridge.occam
+        )
         gain = reached - evidence
         if gain > 0:
             line, evidence = ridge.line, reached

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import gammaln
+import scipy
 
 from .rows import FamilyData
 
@@ -104,5 +104,5 @@ def _log_marginals(
     totals = totals[totals > 0]
     priors = strengths * np.concatenate([means, np.ones(len(totals))])
     posteriors = priors + np.concatenate([counts.take(seen), totals])
-    terms = gammaln(posteriors) - gammaln(priors)
+    terms = scipy.special.gammaln(posteriors) - scipy.special.gammaln(priors)
     return terms[:, : len(seen)].sum(1) - terms[:, len(seen) :].sum(1)
