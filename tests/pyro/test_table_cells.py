@@ -169,7 +169,9 @@ def test_a_counted_copy_pins_its_source():
     table = ar.TableDensity(hidden=2, epochs=10, random_state=0).fit(df)
     row, log_weights = weighed(lambda: table.sample_sites({"sent": 10}))
     found = log_weights.softmax(0) @ (row["ordered"].round() == 10).double()
-    exact = table.probability({"ordered": 10}, given={"sent": 10})
+    orders = torch.arange(ordered.min(), ordered.max() + 1).double()
+    rows = torch.stack([orders, torch.full_like(orders, 10)], -1)
+    exact = table.module_().log_prob(rows).softmax(0)[orders == 10].item()
     assert exact > 0.3 and found == pytest.approx(exact, abs=0.06)
 
 
