@@ -78,6 +78,12 @@ def milliseconds(work: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: float(np.median(own)) for name, own in times.items()}
 
 
+def fitted_nade(x: Tensor, **options: Any) -> Any:
+    module = ar.NADEModule([ar.Nominal(3), ar.Real(), ar.Real()], **options)
+    ar.fit(module, x, epochs=2, progress=False)
+    return module.requires_grad_(False)
+
+
 def main() -> None:
     parts = arguments(__doc__, ["latent", "holes"], data=False).parse_args().only
     pyro.set_rng_seed(0)
@@ -85,13 +91,12 @@ def main() -> None:
     clean, x = drawn(TRAINING_ROWS), drawn(ROWS)
     df = pd.DataFrame(clean.double().numpy(), columns=NAMES).astype({"g": "category"})
     table = ar.TableDensity(epochs=2, random_state=0).fit(df)  # the time depends only on its size
-    nade = ar.NADEModule([ar.Nominal(3), ar.Real(), ar.Real()])
-    ar.fit(nade, clean, epochs=2, progress=False)
-    nade.requires_grad_(False)
+    nade, small = fitted_nade(clean), fitted_nade(clean, hidden=32)
 
     priors: dict[str, Prior] = {"Plain Pyro": plain}
     if "latent" in parts:
         priors["A NADE"] = lambda: nade().sample_sites(names=NAMES)
+        priors["A NADE with 32 hidden units"] = lambda: small().sample_sites(names=NAMES)
         priors["A table"] = table.sample_sites
     if "holes" in parts:
         obs = {"g": hide(x[:, 0], 0.3), "b": hide(x[:, 2], 0.3)}

@@ -10,13 +10,16 @@ from pyro.distributions import Categorical
 from torch import Tensor
 from torch.distributions import constraints
 
-from .._models.base import joint_of
+from .._models.any_order import AnyOrderChain
+from .._models.base import joint_of, validating
 from .._models.cell import OnValues, listed_value
 from .._models.deferred import Deferred, Drawable, Terms
+from .._models.joint import Joint
 from .._models.module import AutoregressiveModule, internals
 from .._models.parameters import drawing_from
 from .._models.sites import ByColumn, RowSites, sample_in_holes
 from .._models.supports import Standardized, Values
+from .._scan import runtime
 from .._variables import Noise, Nominal, Units, Variable
 from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
@@ -25,6 +28,8 @@ from .._variables.quantised.smoothed import NumberLine, PointMass, WithPoints, s
 from .columns.column import TableColumn
 from .reading.layout import Layout
 from .reading.rounding import constant_numbers
+
+REMEMBERED = 2**14  # the most cells of a column whose conditionals are kept from run to run
 
 
 class ConstantValue(Values):
@@ -37,9 +42,13 @@ class ConstantValue(Values):
 class SiteColumns:
     """A number with few values is a choice among them, and any other lies on a ``NumberLine``."""
 
+    @torch.inference_mode(False)
     def __init__(self, module: AutoregressiveModule, layout: Layout) -> None:
         like = module.scale
-        self.twin = _unrounded(module)
+        self.state = [tensor.detach().clone() for tensor in _tensors(module)]
+        self.joint = _unrounded(module)
+        self.units = Units(module.loc.clone(), module.scale.clone())
+        self.remembered: dict[int, tuple[list[Tensor], Drawable]] = {}
         self.constants = constant_numbers(layout)
         self.listed: dict[int, Values] = {}
         self.lines: dict[int, NumberLine] = {}
@@ -56,8 +65,8 @@ class SiteColumns:
         self.variables = tuple(variables)
 
     def follows(self, module: AutoregressiveModule) -> bool:
-        """Whether the twin still shares the module's tensors, which ``to`` replaces."""
-        return self.twin.scale.data_ptr() == module.scale.data_ptr()
+        """Whether the module still has the weights that this was made from."""
+        return all(map(_is_equal, _tensors(module), self.state))
 
 
 _columns: weakref.WeakKeyDictionary[AutoregressiveModule, SiteColumns] = weakref.WeakKeyDictionary()
@@ -70,7 +79,7 @@ def sample_table(
     if module not in _columns or not _columns[module].follows(module):
         _columns[module] = SiteColumns(module, layout)
     names = [str(name) for name in layout.modelled]
-    sites = TableSites(_columns[module], names, Units(module.loc, module.scale))
+    sites = TableSites(_columns[module], names)
     if isinstance(obs, Mapping):
         given = {layout.position("obs", name): value for name, value in obs.items()}
         obs = {names[k]: _encoded(layout.columns[k], value) for k, value in given.items()}
@@ -80,16 +89,29 @@ def sample_table(
 class TableSites(RowSites):
     """One run of a table's sites."""
 
-    def __init__(self, columns: SiteColumns, names: Sequence[str], units: Units) -> None:
-        super().__init__(joint_of(columns.twin()), names)
+    def __init__(self, columns: SiteColumns, names: Sequence[str]) -> None:
+        super().__init__(columns.joint._replace(validate=validating()), names)
         self.variables = columns.variables
-        self.units = units
+        self.units = columns.units
+        self.remembered = columns.remembered
         self.constants = columns.constants
         self.listed = columns.listed
         self.lines = columns.lines
 
     def conditional(self, column: int, earlier: ByColumn) -> Drawable:
-        return self._adapted(column, super().conditional(column, self._coded(earlier)), earlier)
+        """Labels and observed cells come alike in each step of NUTS, and so does what they give."""
+        cells = list(earlier.values())
+        repeatable = _are_constants(cells)
+        if repeatable and column in self.remembered:
+            before, conditional = self.remembered[column]
+            if all(map(_is_equal, cells, before)):
+                return conditional
+        conditional = self._adapted(
+            column, super().conditional(column, self._coded(earlier)), earlier
+        )
+        if repeatable and conditional.like.numel() <= REMEMBERED:
+            self.remembered[column] = [cell.clone() for cell in cells], conditional
+        return conditional
 
     def terms(self, cells: ByColumn) -> Terms:
         conditionals = self.joint.chains[0].conditionals(self.rows(self._coded(cells)))
@@ -157,12 +179,26 @@ def _encoded(column: TableColumn, value: Any) -> Any:
     return column.encode(value.rename(column.name)) if isinstance(value, pd.Series) else value
 
 
+def _are_constants(cells: list[Tensor]) -> bool:
+    """Whether they are plain numbers, which nothing differentiates, traces or batches."""
+    watched = runtime.is_transformed() or torch.is_inference_mode_enabled()
+    return not watched and all(type(cell) is Tensor and not cell.requires_grad for cell in cells)
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+
+
+def _tensors(module: AutoregressiveModule) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
 def _has_many_values(variable: Variable) -> TypeGuard[Quantised]:
     return isinstance(variable, Quantised) and variable.count > FEW
 
 
-def _unrounded(module: AutoregressiveModule) -> AutoregressiveModule:
-    """The same weights, frozen, in a network that reads numbers without rounding them first."""
+def _unrounded(module: AutoregressiveModule) -> Joint:
+    """A frozen copy that reads numbers without rounding them first. Its layers may be float32."""
 
     def relaxed(variable: Variable) -> Variable:
         return unrounded(variable) if _has_many_values(variable) else variable
@@ -174,5 +210,7 @@ def _unrounded(module: AutoregressiveModule) -> AutoregressiveModule:
         config["variables"] = [relaxed(variable) for variable in variables]
     with drawing_from(Noise(0)), torch.device("cpu"):
         twin = type(module)(**config).to(module.scale)
-    twin.load_state_dict(module.state_dict(), assign=True)
-    return twin.requires_grad_(False).eval()
+    twin.load_state_dict(module.state_dict())
+    joint = joint_of(twin.requires_grad_(False).eval()())
+    (chain,) = joint.chains
+    return joint._replace(chains=(chain.rounded(),)) if isinstance(chain, AnyOrderChain) else joint

@@ -175,9 +175,20 @@ def test_a_counted_copy_pins_its_source():
     assert exact > 0.3 and found == pytest.approx(exact, abs=0.06)
 
 
-def test_the_sites_follow_a_module_that_changes_its_dtype():
+def test_the_sites_follow_changes_to_the_cells_and_to_the_module():
+    """What one run works out may serve the next, but only if nothing that it came from differs."""
     table = ar.load(SAVED / "sites-table.safetensors")
-    table.sample_sites()
+    billed = torch.full((300,), 20.0, dtype=torch.float64)
+
+    def copies():
+        with pyro.plate("rows", 300):
+            return (table.sample_sites({"billed": billed})["paid"] == billed).double().mean()
+
+    assert copies() > 0.6
+    billed += 30
+    assert copies() > 0.6
+    table.module_.output_bias.data.zero_()
+    assert copies() < 0.5
     table.module_.float()
     assert {cell.dtype for cell in table.sample_sites().values()} == {torch.float32}
 
