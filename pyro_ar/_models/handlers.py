@@ -1,6 +1,6 @@
 """What the handlers around a Pyro model are doing, which Pyro itself does not tell the model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -26,8 +26,15 @@ def enumerated_dims(shape: torch.Size) -> list[int]:
     return [dim for dim in internals.enumeration_dims() if -dim <= len(shape)]
 
 
-def supplier(name: str, site: TorchDistribution, *, observed: bool) -> Messenger | None:
-    """The ``condition`` or ``replay`` that would give a site its value, without running the site.
+class Supply(NamedTuple):
+    """A value for a site, and the ``condition`` or ``replay`` that gives it."""
+
+    value: Any
+    handler: Messenger
+
+
+def supply(name: str, site: TorchDistribution, *, observed: bool) -> Supply | None:
+    """What handlers would give a site, without running it.
 
     The last one wins, as in Pyro. A replay leaves an ``observed`` site alone.
     """
@@ -38,7 +45,7 @@ def supplier(name: str, site: TorchDistribution, *, observed: bool) -> Messenger
         if _passes_values(handler):
             message["value"] = None
             internals.show(message, handler)
-            found = found if message["value"] is None else handler
+            found = found if message["value"] is None else Supply(message["value"], handler)
         if message["stop"]:
             break
     return found

@@ -37,6 +37,12 @@ def subsampled_plates() -> list[Any]:
     return [plate for plate in get_plates() if plate.vectorized and plate.size != plate.full_size]
 
 
+def lies_in_plates(values: Tensor) -> bool:
+    """Whether each dimension of the values is a plate's, so that every site here has it too."""
+    dims = {plate.dim for plate in get_plates()}
+    return all(dim in dims for dim in range(-values.dim(), 0))
+
+
 def _subsample(values: Tensor) -> Tensor:
     """The rows of the current subsample, if the values are those of a whole plate."""
     for plate in subsampled_plates():

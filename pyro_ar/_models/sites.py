@@ -47,13 +47,14 @@ class RowSites:
         self.names = _checked_names(names, joint)
         chain, *others = joint.chains
         self.units = chain.units
+        self.observed: dict[int, Observation] = {}
         self._factors = None if others else chain.factors
         # Whether the model can work out one column's conditional and spare the others.
         self._predicts = isinstance(chain, AnyOrderChain) and not others and chain.evidence is None
 
     def sample(self, obs: Mapping[str, Any] | None) -> dict[str, Tensor]:
         """Run the sites in the model's order. Returns the values in column order."""
-        observed = self._settled() | self._observed(obs)
+        self.observed = self._settled() | self._observed(obs)
         self.joint.refuse_nan()
         like = self.joint.like.new_zeros(())  # a trace should not keep a weight
         cells: ByColumn = {}
@@ -61,7 +62,7 @@ class RowSites:
         for column in self.schema.order.tolist():
             compute = functools.partial(self.conditional, column, dict(cells))
             conditionals[column] = Deferred(compute, self._shape(column, cells), like)
-            cells[column] = self._sample_cell(column, conditionals[column], observed.get(column))
+            cells[column] = self._sample_cell(column, conditionals[column])
         terms = Cached(functools.partial(self.terms, cells))
         one_pass = self._is_one_pass(cells, conditionals)
         for column, conditional in conditionals.items():
@@ -126,6 +127,10 @@ class RowSites:
             return Counts(self.names[column], *variable.bounds)
         return variable.support if variable.ordered else Codes(*variable.bounds)
 
+    def start(self, column: int, site: TorchDistribution) -> constraints.Constraint:
+        """The support in whose coordinates Pyro should choose a start for a column's site."""
+        return self.support(column)
+
     def checked(self, column: int, value: Any, validate: bool) -> Tensor:
         """A user's value for a column, as a tensor like the model's."""
         variable = self.variables[column]
@@ -143,9 +148,10 @@ class RowSites:
             name += "_"
         return name
 
-    def _sample_cell(self, column: int, conditional: Deferred, obs: Observation | None) -> Tensor:
+    def _sample_cell(self, column: int, conditional: Deferred) -> Tensor:
         """Run one column's sites."""
         name = self.names[column]
+        obs = self.observed.get(column)
         site = self.distribution(column, conditional)
         if obs is not None and obs.holes is None and self._is_guided(column, site):
             obs = Observation(obs.values, obs.values.isnan())
@@ -186,21 +192,21 @@ class RowSites:
         support = self.support(column)
         variable = self.variables[column]
         site = CellDistribution(self.label(column), variable, conditional, shape, support)
-        return site.startable(support)
+        return site.startable(self.start(column, site)) if handlers.starting() else site
 
     def _is_conditioned(self, column: int, site: TorchDistribution) -> bool:
         """Whether ``pyro.condition`` observes the cell.
 
         ``Predictive`` conditions too, but on whole draws, which hold the helper sites as well.
         """
-        handler = handlers.supplier(self.names[column], site, observed=True)
-        helper = self.helper_name(column, "unobserved")
-        return handler is not None and handler is not handlers.supplier(helper, site, observed=True)
+        cell = handlers.supply(self.names[column], site, observed=True)
+        helper = handlers.supply(self.helper_name(column, "unobserved"), site, observed=True)
+        return cell is not None and (helper is None or helper.handler is not cell.handler)
 
     def _is_guided(self, column: int, site: TorchDistribution) -> bool:
         """Whether a guide draws the column's holes, of which this subsample has none."""
         helper = self.helper_name(column, "unobserved")
-        return bool(subsampled_plates()) and bool(handlers.supplier(helper, site, observed=False))
+        return bool(subsampled_plates()) and bool(handlers.supply(helper, site, observed=False))
 
     def _observed(self, obs: Mapping[str, Any] | None) -> dict[int, Observation]:
         if obs is None:

@@ -2,11 +2,15 @@
 
 import math
 
+import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to, transforms
 
 from .._variables.quantised.grid import ROUNDING
 from .._variables.support import RowSupport
+
+CLOSE = 1e-3  # of a column's scale: how far a start strays from a value, without being that value
+FARTHEST_START = 10.0  # coordinates, of which a value on a bound has no finite one
 
 
 class Standardized(constraints.Constraint):
@@ -45,6 +49,30 @@ def _to_standardized(support: Standardized) -> transforms.Transform:
     # Near a bound the coordinate is a logarithm, for which a step of 1 is already a long one.
     affine = transforms.AffineTransform(float(centre), min(scale / slope, 1.0))
     return transforms.ComposeTransform([affine, plain])
+
+
+class Near(constraints.Constraint):
+    """A ``support`` whose small coordinates lie close to those ``values`` (...) that are not NaN.
+
+    It only places a start, where a density has a peak too narrow for NUTS to find.
+    """
+
+    def __init__(self, support: constraints.Constraint, values: Tensor) -> None:
+        self.support = support
+        self.values = values
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.support.check(value)
+
+
+@biject_to.register(Near)
+@transform_to.register(Near)
+def _to_near(near: Near) -> transforms.Transform:
+    usual = biject_to(near.support)
+    centre = usual.inv(near.values.detach()).clamp(-FARTHEST_START, FARTHEST_START)
+    scale = torch.ones_like(centre).where(centre.isnan(), CLOSE)
+    affine = transforms.AffineTransform((centre + CLOSE / 2).nan_to_num(), scale)
+    return transforms.ComposeTransform([affine, usual])
 
 
 class Codes(constraints.integer_interval):

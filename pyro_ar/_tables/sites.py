@@ -6,19 +6,21 @@ from typing import Any, TypeGuard
 
 import pandas as pd
 import torch
-from pyro.distributions import Categorical
+from pyro.distributions import Categorical, TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
+from .._models import handlers
 from .._models.any_order import AnyOrderChain
 from .._models.base import joint_of, validating
-from .._models.cell import OnValues, listed_value
+from .._models.cell import OnValues, as_number, listed_value
 from .._models.deferred import Deferred, Drawable, Terms
 from .._models.joint import Joint
 from .._models.module import AutoregressiveModule, internals
+from .._models.observations import lies_in_plates
 from .._models.parameters import drawing_from
 from .._models.sites import ByColumn, RowSites, sample_in_holes
-from .._models.supports import Standardized, Values
+from .._models.supports import Near, Standardized, Values
 from .._scan import runtime
 from .._variables import Noise, Nominal, Units, Variable
 from .._variables.finite import Softmax
@@ -139,6 +141,16 @@ class TableSites(RowSites):
             plain = constraints.interval(*self.variables[column].bounds)
             return Standardized(plain, units.loc, units.scale)
         return self.listed[column] if column in self.listed else super().support(column)
+
+    def start(self, column: int, site: TorchDistribution) -> constraints.Constraint:
+        """The source of an observed copy starts on that copy."""
+        for copier in (k for k in self.lines if column in self._sources(k)):
+            values = self.observed[copier].values if copier in self.observed else None
+            if given := handlers.supply(self.names[copier], site, observed=True):
+                values = as_number(self.label(copier), given.value, self.joint.like)
+            if values is not None and lies_in_plates(values):
+                return Near(self.support(column), values)
+        return self.support(column)
 
     def checked(self, column: int, value: Any, validate: bool) -> Tensor:
         if column in self.listed:

@@ -110,6 +110,21 @@ def test_an_observed_copy_tells_about_its_source_as_it_does_in_the_table(table):
     assert exact > 0.5 and found == pytest.approx(exact.item(), abs=0.04)
 
 
+@pytest.mark.parametrize("by_handler", [False, True])
+def test_nuts_starts_a_source_on_its_observed_copy(table, by_handler):
+    paid = number([30, 70] if by_handler else [30, 70, nan])
+
+    def model(obs=None):
+        with pyro.plate("rows", len(paid)):
+            table.sample_sites(obs)
+
+    seen = {"paid": paid}
+    observed = pyro.condition(model, seen) if by_handler else lambda: model(seen)
+    start, _, transforms, _ = initialize_model(observed)
+    assert_close(transforms["billed"].inv(start["billed"])[:2], paid[:2], atol=0.1, rtol=0)
+    assert start["billed"].isfinite().all()
+
+
 def test_observed_cells_have_the_tables_own_odds(table):
     """Between a copy, a number one cent from it and a far one, and among counts."""
     rows = table.encode(bills()[:1]).repeat(3, 1)
