@@ -3,10 +3,12 @@
 import copy
 import io
 import math
+from pathlib import Path
 
 import pyro
 import pyro.distributions as dist
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,6 +30,7 @@ from pyro_ar._pyro.guides import prior_traces
 
 from .test_leave_one_out import exact_loss, gradient, outcomes, seeded_gradient
 
+SAVED = Path(__file__).parents[1] / "saved"
 DATA = torch.tensor([0.3, 1.4, -0.6])
 
 
@@ -347,6 +350,26 @@ def test_a_label_has_no_order_so_its_median_is_its_likeliest_value():
     guide.row.output_bias_unconstrained.data = probs.log().repeat(2)
     assert guide.median()["k"] == guide.median()["hot"].argmax() == 3
     assert guide.quantiles([0.5])["k"] == 1
+
+
+def with_holes():
+    with pyro.plate("rows", 3):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.LogNormal(level, 1.0), obs=DATA.exp(), obs_mask=DATA > 0)
+
+
+@pytest.mark.parametrize("through_the_store", [False, True])
+def test_a_stored_guide_that_has_columns_for_masked_entries(through_the_store):
+    state = safetensors.torch.load_file(SAVED / "states-guide-masked.safetensors")
+    medians = {name: state.pop(name) for name in ("level", "x_unobserved")}
+    guide = ar.AutoNADE(with_holes, hidden=2)
+    if through_the_store:
+        for name, tensor in state.items():
+            pyro.param(f"AutoNADE.{name.removesuffix('_unconstrained')}", tensor)
+    else:
+        guide()
+        guide.load_state_dict(state)
+    torch.testing.assert_close(guide.median(), medians, atol=0.02, rtol=0.02)
 
 
 def test_pickle_and_copy():

@@ -17,7 +17,10 @@ from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._inference.particles.tempering import rejuvenate, temper
+from pyro_ar._pyro.batching import broadcasts
+from pyro_ar._pyro.fitting import descent, maximum_likelihood, particles, svi
 from pyro_ar._pyro.fitting.diagnostics import are_trusted, pareto_k
+from pyro_ar._pyro.fitting.hamiltonian import metric_factor
 from pyro_ar._pyro.fitting.svi import Problem, vectorized_nesting
 from pyro_ar._pyro.fitting.target import ModelTarget
 from pyro_ar._pyro.guides import prior_traces
@@ -26,12 +29,20 @@ from pyro_ar._pyro.objectives.subsamples import PlateSize, covering, covering_si
 from pyro_ar._variables import Noise
 
 X = 100 + 15 * torch.linspace(-1.5, 1.5, 7)
+LEVELS = torch.tensor([0.1, 0.5, 0.9])
 Y = 25 + 0.6 * X + torch.tensor([1.0, -2, 0.5, 1, -1, 2, -1.5])
 
 
 @pytest.fixture(autouse=True)
 def _few_prior_traces(monkeypatch):
     monkeypatch.setattr(prior_traces, "RUNS", 16)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """For a posterior so simple that a short fit gets it."""
+    monkeypatch.setattr(particles, "PARTICLES", 400)
+    monkeypatch.setattr(maximum_likelihood, "MAX_STEPS", 100)
 
 
 def fit_guide(*args, **options):
@@ -94,6 +105,32 @@ def test_every_way_of_scoring_rows_gives_the_log_joint_of_all_the_data(route, ba
 def test_a_model_that_broadcasts_wrongly_without_an_error_is_found_out():
     model = regression(lambda b, x: b.sum() * x)
     assert vectorized_nesting(Problem(model, AutoNormal(model), ())) is None
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_mixing_is_found_out_under_vague_priors_and_far_from_the_origin(mixes):
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 1e6))
+        with pyro.plate("groups", 7):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0))
+            centre = a.mean() if mixes else a.mean(-1, keepdim=True)
+            pyro.sample("y", dist.Normal(mean + a - centre, 1.0), obs=1e5 + Y)
+
+    assert broadcasts(model, 1) != mixes
+
+
+def test_auto_nade_never_runs_a_look_up_over_the_particles():
+    shapes = set()
+
+    def model():
+        with pyro.plate("groups", 30):
+            a = pyro.sample("a", dist.Normal(0.0, pyro.sample("scale", dist.HalfNormal(1.0))))
+        shapes.add(a.shape)
+        pyro.sample("y", dist.Normal(a[[29, 0]], 1.0).to_event(1), obs=Y[:2])
+
+    target = target_of(model)
+    target.log_joint(target.prior.draw(5))
+    assert shapes == {(30,)}
 
 
 def test_a_singular_covariance_rules_out_only_its_own_row():
@@ -167,7 +204,7 @@ def tempered(target, count=500):
         Noise(0),
         max_stages=100,
         max_rounds=4,
-        report=lambda power: target.set_power(float(power)),
+        report=lambda power: setattr(target, "power", float(power)),
     )
     rejuvenate(target, population, Noise(1), max_rounds=4)
     return population.x[:, 0]
@@ -200,8 +237,131 @@ def test_hamiltonian_moves_keep_a_posterior_in_many_dimensions():
 
     target = target_of(model)
     white = (tempered(target) - 1 / (1 + noise**2)) * (1 + noise**-2).sqrt()
-    assert target.hamiltonian.step_size > 0.2
+    assert target.hamiltonians[0].step_size > 0.2
     assert white.mean(0).abs().max() < 0.2 and white.std() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("count", [20, 2000])
+def test_the_metric_whitens_a_gaussian_even_from_fewer_points_than_columns(count):
+    scales = torch.logspace(-3, 3, 40, dtype=torch.float64)
+    covariance = scales.square().diag()
+    covariance[0, 1] = covariance[1, 0] = (count > 40) * 0.99 * scales[0] * scales[1]
+    points = torch.randn(count, 40).double() @ torch.linalg.cholesky(covariance).T
+    inverse = metric_factor(points, -points @ covariance.inverse()).inverse()
+    assert_close(inverse @ covariance @ inverse.T, torch.eye(40).double(), atol=0.03, rtol=0)
+
+
+def hierarchy(groups, effect=dist.Normal):
+    """A centred random intercept that the data say little about, and its scale's quantiles."""
+    group = torch.arange(groups).repeat(4)
+    means = 1.12 * dist.Normal(0, 1).icdf((torch.arange(groups) + 0.5) / groups)
+    y = means[group] + torch.tensor([-2.0, 2, -2, 2]).repeat_interleave(groups)
+
+    def model():
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        with pyro.plate("groups", groups):
+            a = pyro.sample("a", effect(0.0, scale))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(a[group], 2.0), obs=y)
+
+    grid = torch.linspace(0.001, 3, 3000)
+    likelihood = dist.Normal(0, (1 + grid[:, None] ** 2).sqrt()).log_prob(means).sum(1)
+    cdf = (likelihood - grid**2 / 2).softmax(0).cumsum(0)
+    return model, grid[torch.searchsorted(cdf, LEVELS)]
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        dist.Normal,
+        dist.LogNormal,
+        lambda loc, scale: dist.StudentT(3.0, scale, scale),
+        lambda loc, scale: dist.HalfNormal(scale),
+    ],
+)
+def test_non_centred_coordinates_are_a_bijection_that_frees_the_scale(effect):
+    target = target_of(hierarchy(3, effect)[0])
+    noncentring, rows = target.hamiltonians[0].noncentring, torch.randn(5, 4)
+    noise = noncentring.noise(rows)
+    found, log_jacobian = noncentring.rows(noise)
+    assert_close(found, rows)
+    noise[:, 0] = noise[0, 0]  # the effects' density is now the same at any scale
+    other, other_jacobian = noncentring.rows(noise)
+    before, after = (target.score(own[:, None]).log_prior[:, 0] for own in (rows, other))
+    of_scale = [own[:, 0] - (2 * own[:, 0]).exp() / 2 for own in (rows, other)]
+    assert_close(
+        (before + log_jacobian - of_scale[0]).float(),
+        (after + other_jacobian - of_scale[1]).float(),
+        atol=1e-3,
+        rtol=0,
+    )
+
+
+@pytest.mark.slow
+def test_a_centred_hierarchy_keeps_its_scale():
+    model, quantiles = hierarchy(55)
+    scale = fit_guide(model, ar.AutoNADE(model), steps=10).sample(4000)["scale"]
+    assert_close(scale.quantile(LEVELS), quantiles, atol=0.06, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_narrow_modes_get_their_shares():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.1, 1.0))
+        pyro.sample("y", dist.Normal(z * z, 0.05), obs=torch.tensor(9.0))
+
+    fit_guide(model, guide := ar.AutoNADE(model))
+    with pyro.plate("draws", 10_000):
+        assert (guide()["z"] > 0).float().mean() == pytest.approx(
+            1 / (1 + math.exp(-0.6)), abs=0.04
+        )
+
+
+@pytest.mark.parametrize("holes", [0, 2])
+def test_obs_mask_gives_the_evidence_of_the_data_and_draws_the_holes(holes, brief):
+    seen = torch.arange(7) >= holes
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(80.0, 10.0))
+        with pyro.plate("rows", 7):
+            pyro.sample("y", dist.Normal(mean, 9.0), obs=Y, obs_mask=seen)
+
+    result = fit_guide(model, guide := ar.AutoNADE(model), steps=1)
+    exact = dist.MultivariateNormal(80 + 0 * Y[seen], 100 + 81 * torch.eye(7 - holes))
+    assert result.log_evidence == pytest.approx(exact.log_prob(Y[seen]).item(), abs=0.02)
+    draws = result.sample(2000)
+    assert len(guide.row.variables) == 1 + holes and (draws["y"][:, seen] == Y[seen]).all()
+    assert (
+        ((draws["y"] - draws["mean"][:, None])[:, ~seen].square().mean(0) / 81 - 1).abs() < 0.15
+    ).all()
+
+
+def test_a_mask_that_depends_on_a_latent_leaves_the_masked_entries_their_prior():
+    def model():
+        with pyro.plate("parts", 2):
+            on = pyro.sample("on", dist.Bernoulli(0.5))
+            with poutine.mask(mask=on.bool()):
+                pyro.sample("slab", dist.Normal(0.0, 1.0))
+
+    rows = torch.tensor([[0.0, 1, 3, -2]])
+    exact = 2 * math.log(0.5) + dist.Normal(0, 1).log_prob(rows[:, 2:]).sum(-1)
+    assert_close(target_of(model).log_joint(rows).float(), exact)
+
+
+@pytest.mark.parametrize("reads_the_plate", [True, False])
+def test_a_model_that_draws_its_own_batch(reads_the_plate, brief):
+    y = 3 + torch.randn(100)
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
+        own = torch.randperm(100)[:25]
+        with pyro.plate("rows", 100, subsample=own) as rows:
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows if reads_the_plate else own])
+
+    result = fit_guide(model, ar.AutoNADE(model), steps=1 if reads_the_plate else 200)
+    errors = 10 * (result.sample(2000)["mean"] - y.mean())
+    assert errors.mean().abs() < 0.4 and errors.std() == pytest.approx(1, abs=0.15)
+    assert math.isnan(result.k_hat) != reads_the_plate
 
 
 def mixture(batch=None):
@@ -225,7 +385,7 @@ def mixture(batch=None):
     return model, float(log_joint(grid).logsumexp(0)) + 2 * math.log(0.05)
 
 
-def test_auto_nade_on_a_subsampled_mixture_whose_assignments_are_summed_out():
+def test_auto_nade_on_a_subsampled_mixture_whose_assignments_are_summed_out(brief):
     model, log_evidence = mixture(batch=4)
     result = fit_guide(model, ar.AutoNADE(poutine.block(model, hide=["k"])), steps=5)
     assert result.log_evidence == pytest.approx(log_evidence, abs=0.02)
@@ -242,7 +402,7 @@ def test_the_prior_of_a_number_sums_over_its_enumerated_parents():
     assert state.log_likelihood.abs().max() < 1e-5
 
 
-def test_the_models_own_parameters_are_trained():
+def test_the_models_own_parameters_are_trained(brief):
     def model():
         z = pyro.sample("z", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 0.2))
         pyro.sample("y", dist.Normal(z, 0.2), obs=torch.tensor(0.4))
@@ -267,6 +427,56 @@ def test_any_other_guide_is_trained_by_svi_and_judged_on_all_the_data(batch, cap
     assert result.log_evidence == pytest.approx(exact.item(), abs=0.02)
     assert result.losses[0] > 2 - exact  # they are not tempered
     assert "80/80" in capsys.readouterr().err
+
+
+def heights(unit):
+    y = unit * (170 + 10 * torch.randn(50))
+
+    def model():
+        mean = pyro.param("mean", torch.tensor(0.0))
+        scale = pyro.param("scale", torch.tensor(1.0), constraint=dist.constraints.positive)
+        pyro.sample("y", dist.Normal(mean, scale).expand([50]).to_event(1), obs=y)
+
+    return model, y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_parameters_arrive_in_any_units(unit):
+    model, y = heights(unit)
+    fit_guide(model, lambda: None)
+    assert pyro.param("mean").item() == pytest.approx(y.mean().item(), rel=1e-3)
+    assert pyro.param("scale").item() == pytest.approx(y.std(correction=0).item(), rel=1e-2)
+
+
+def test_it_goes_on_while_the_loss_falls_and_says_if_it_still_does(monkeypatch):
+    monkeypatch.setattr(svi, "STEPS", 40)
+    monkeypatch.setattr(svi, "MOST_STEPS", 80)
+    with pytest.warns(UserWarning, match="has not converged.*more steps"):
+        assert 60 < len(fit_guide(heights(1.0)[0], lambda: None).losses) <= 80
+
+
+@pytest.mark.parametrize("kind", [ar.AutoNADE, AutoNormal])
+def test_ctrl_c_leaves_a_trained_guide_as_good(kind, brief, monkeypatch):
+    def interrupt(*_):
+        if next(left, None) is None:
+            for parameter in guide.parameters():
+                parameter.data += 1  # as if in the middle of a wild step
+            raise KeyboardInterrupt
+
+    fit_guide(conjugate, guide := kind(conjugate), y := torch.tensor([0.3]), steps=60)
+    median, left = guide.median()["z"], iter(range(20))
+    monkeypatch.setattr(descent._Adam, "step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit_guide(conjugate, guide, y)
+    assert guide.median()["z"] == pytest.approx(median.item(), abs=0.03)
+
+
+def test_pareto_k_ignores_the_default_device():
+    log_weights = torch.randn(1000).double()
+    with torch.device("meta"):
+        found = pareto_k(log_weights)
+    assert found == pareto_k(log_weights)
 
 
 def test_a_guide_that_is_far_off_brings_a_warning():

@@ -7,26 +7,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._training.fit import fit
 from ..guides.row import RowDensity, RowModule
 from ..objectives.elbo import leave_one_out_surrogate
 from ..objectives.subsamples import covering, covering_size
 from .descent import Descent, Rollback, Schedule, minimize
 from .diagnostics import are_trusted
 from .draws import DRAWS, Draws, Particles, Trained
-from .particles import posterior_chains, unmixed_columns
+from .maximum_likelihood import maximize_likelihood
+from .particles import MANY_COLUMNS, posterior_chains, unmixed_columns
 from .svi import training_schedule
 from .target import ModelTarget
 
 HELD_OUT = 7  # one particle in so many judges the guide
 MAX_SUBSAMPLES = 16  # that each score of a particle sums over
-BATCH_SIZE = 256  # a small network's step is mostly overhead, so it is larger than fit's default
-# Separate modes need sharp gates, which take larger weights and longer than fit's defaults allow.
-FIT_RATE = 0.03
-L1 = 0.01
-PATIENCE_STEPS = 300
-MAX_FIT_STEPS = 6000
-STARTS = 3  # the most, since about one fit in five to separate modes ends in a local optimum
+# The share of a step for the weights into the outputs, at each start. Short ones find narrow modes,
+# and long ones the sharp gates that tell many modes apart.
+STARTS = (0.05, 1.0, 0.2)
 CLOSE = 1.0  # nats of divergence from the particles, below which no further start is tried
 POLISH_STEPS = 300  # after maximum likelihood, little is left to gain
 POLISH_RATE = 0.001  # low, since the guide is nearly right
@@ -79,10 +75,10 @@ class _Fitter:
                 self.rollback.keep()
             self.rollback.restore()
 
-        for _ in range(STARTS):
-            self._maximize_likelihood(training, held_out)
+        for output_share in STARTS:
+            maximize_likelihood(self.row, training, held_out, output_share, self.progress)
             keep_if_best()
-            if least < CLOSE:
+            if least < CLOSE or chains.shape[-1] > MANY_COLUMNS:  # which are never close
                 break
         schedule = Schedule(POLISH_RATE, steps or POLISH_STEPS)
         losses, _ = self._descend(schedule, list(self.row.parameters()), MAX_SUBSAMPLES)
@@ -97,7 +93,7 @@ class _Fitter:
 
     def train_together(self, steps: int | None) -> Trained:
         """Train by the ELBO, with particles as a start: the model changes, or has too many data."""
-        self._maximize_likelihood(*_split(self._chains()))
+        maximize_likelihood(self.row, *_split(self._chains()), STARTS[0], self.progress)
         parameters = [*self.row.parameters(), *self.target.parameters]
         losses, converged = self._descend(training_schedule(TRAINING_RATE, steps), parameters, 1)
         self.rollback.keep()
@@ -108,25 +104,6 @@ class _Fitter:
         self.target.subsamples = covering(self.target.seen, MAX_SUBSAMPLES)
         with tqdm(desc="fit_guide: tempering", unit="stage", disable=not self.progress) as bar:
             return posterior_chains(self.target, bar)
-
-    def _maximize_likelihood(self, training: Tensor, held_out: Tensor) -> None:
-        self.row.fit_whitening(training)
-        whiten = self.row.density().whiten
-        training = whiten(training)
-        module = self.row.new_module(training)
-        batches = math.ceil(len(training) / BATCH_SIZE)
-        fit(
-            module,
-            training,
-            validation=whiten(held_out),
-            epochs=MAX_FIT_STEPS // batches,
-            batch_size=BATCH_SIZE,
-            lr=FIT_RATE,
-            l1=L1,
-            patience=PATIENCE_STEPS // batches,
-            progress=self.progress,
-        )
-        self.row.adopt(module)
 
     def _descend(self, schedule: Schedule, parameters: list[Tensor], subsamples: int) -> Descent:
         """``LeaveOneOutELBO``'s gradient, over whole rows, so that the model need not broadcast."""

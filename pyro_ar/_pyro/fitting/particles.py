@@ -14,19 +14,22 @@ from .target import ModelTarget
 
 PARTICLES = 2000  # a mode's share then errs by about 0.02
 LEAST_PARTICLES = 400  # where each costs a run of the model, or the data are many
+LEAST_CHAINS = 160  # where tempering takes very many stages, as it does beyond
+MANY_COLUMNS = 50
 MAX_TERMS = 2**21  # log-probabilities over all the particles, beyond which they are fewer
-MAX_STAGES = 200  # a regression with vague priors takes about 40
+MAX_STAGES = 400  # a regression with vague priors takes about 40, and 400 group effects 100
 LEAST_ROUNDS = 3  # the limit on a stage's rounds of moves, plus half for each random-walk column
 MAX_ROUNDS = 20  # a limit is always reached where particles keep to separate modes
-SNAPSHOTS = 8  # of the moving particles, which together are the guide's training rows
-MAX_SNAPSHOTS = 64  # of which the early ones are burn-in
+LEAST_SNAPSHOTS = 8  # of the moving particles, which together are the guide's training rows
+MAX_SNAPSHOTS = 64  # and as many again may be burn-in
+ROWS_PER_COLUMN = 100  # that the snapshots should make
 
 
 def posterior_chains(target: ModelTarget, bar: tqdm) -> Tensor:
     """The last T positions (P, T, D) of each of P particles."""
 
     def report(power: Tensor) -> None:
-        target.set_power(float(power))
+        target.power = float(power)
         bar.set_postfix(power=f"{float(power):.2g}", refresh=False)
         bar.update()
 
@@ -42,31 +45,37 @@ def posterior_chains(target: ModelTarget, bar: tqdm) -> Tensor:
             f"the model's log joint is not finite at any of {count:,} draws from its prior; "
             "check the data for NaN or impossible values"
         )
-    snapshots: deque[ScoredPoints] = deque(maxlen=SNAPSHOTS)
-    for _ in range(MAX_SNAPSHOTS):
+    kept = min(max(ROWS_PER_COLUMN * len(target.schema) // count, LEAST_SNAPSHOTS), MAX_SNAPSHOTS)
+    snapshots: deque[ScoredPoints] = deque(maxlen=kept)
+    for _ in range(kept + MAX_SNAPSHOTS):
         rejuvenate(target, population, noise, max_rounds=rounds)
         snapshots.append(population.state)
         bar.update()
-        if len(snapshots) == SNAPSHOTS and not _is_climbing(snapshots[0], snapshots[-1]):
+        if len(snapshots) == kept and not _is_climbing(snapshots[0], snapshots[-1]):
             break
     return torch.cat([snapshot.x for snapshot in snapshots], 1)
 
 
 def unmixed_columns(chains: Tensor) -> Tensor:
-    """The columns (D,) in which chains (P, T, D) end near to where they began."""
-    first, last = (ends - ends.mean(0) for ends in (chains[:, 0], chains[:, -1]))
-    return (first * last).mean(0) > MIXED * first.std(0) * last.std(0)
+    """The columns (D,) in which chains (P, T, D) end near to where they began.
+
+    That is by their side of the median, since a few in a long tail would rule a correlation.
+    """
+    first, last = ((ends > ends.median(0).values).float() for ends in (chains[:, 0], chains[:, -1]))
+    covariance = (first * last).mean(0) - first.mean(0) * last.mean(0)
+    return covariance > MIXED * first.std(0) * last.std(0)
 
 
 def _effort(target: ModelTarget) -> tuple[int, int]:
     """How many particles, and the most rounds of moves in a stage."""
     terms = target.terms * len(target.subsamples)
     walking = len(target.schema)  # the columns that move by a random walk
-    if target.hamiltonian is not None:
+    if target.hamiltonians:
         terms *= LEAPFROG_STEPS
-        walking -= len(target.hamiltonian.columns)
+        walking -= len(target.hamiltonians[0].columns)
+    least = LEAST_CHAINS if len(target.schema) - walking > MANY_COLUMNS else LEAST_PARTICLES
     affordable = MAX_TERMS // terms if target.is_batched else 0
-    count = min(max(affordable, LEAST_PARTICLES), PARTICLES)
+    count = min(max(affordable, least), PARTICLES)
     return count, min(LEAST_ROUNDS + walking // 2, MAX_ROUNDS)
 
 

@@ -1,6 +1,7 @@
 """A Pyro model as the target of tempered SMC, over the row of an ``AutoNADE``."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,12 +21,13 @@ from ..._tensors import precise
 from ..._variables import Noise, Schema
 from ..batching import broadcasts, by_vmap, particle_plate
 from ..guides.prior import Prior
-from ..guides.sites import ContinuousSite, Site, SiteLayout
+from ..guides.sites import ContinuousSite, Site, SiteLayout, is_padded
 from ..handlers import Given, plate_nesting, sample_sites
 from ..objectives.enumeration import SumOut, is_enumerated, log_factors, require_guided
 from ..objectives.subsamples import FixedSubsamples, covering
 from .descent import parameters_in
 from .hamiltonian import Hamiltonian
+from .noncentring import NonCentring
 from .svi import Problem
 
 LEAST_HAMILTONIAN = 10  # continuous columns: with fewer, cheaper moves do as well
@@ -46,6 +48,8 @@ class ModelTarget(Target):
         parameters: The model's own, which are to be trained.
         terms: How many log-probabilities one run computes for a row.
         is_batched: Whether one run of the model can score many rows.
+        hamiltonians: Its own moves, if it has any.
+        power: That of the likelihood, for those moves. The caller keeps it up to date.
     """
 
     def __init__(self, problem: Problem, layout: SiteLayout, rows: Tensor) -> None:
@@ -77,19 +81,18 @@ class ModelTarget(Target):
         self.chunk = chunk_size(self.terms)
         self.scorer = self._fastest_scorer(rows)
         self.is_batched = self.scorer != self._one_by_one
-        self.hamiltonian = self._hamiltonian(rows)
+        self.power = 0.0
+        self.hamiltonians = self._hamiltonians(rows)
+        self._turns = itertools.cycle(self.hamiltonians or [None])
 
     def validate(self, row: Tensor) -> None:
         """Let Pyro check the model and its data at one row (D,), if its validation is on."""
         self._trace(self.layout.values(row), self.plate_nesting)
 
-    def set_power(self, power: float) -> None:
-        """Tell the target's own move how far tempering has come."""
-        if self.hamiltonian is not None:
-            self.hamiltonian.power = power
-
     def propose(self, state: ScoredPoints, noise: Noise) -> Candidate | None:
-        return None if self.hamiltonian is None else self.hamiltonian.propose(state, noise)
+        """Centred and non-centred moves take turns: neither suits all data (Yu and Meng, 2011)."""
+        move = next(self._turns)
+        return None if move is None else move.propose(state, self.power, noise)
 
     def score(self, x: Tensor) -> ScoredPoints:
         log_prior, log_joint = self._score(x[:, 0]).unsqueeze(-1).unbind(1)
@@ -99,26 +102,18 @@ class ModelTarget(Target):
         """(P,), with respect to the rows' unconstrained coordinates."""
         return self._score(rows)[:, 1]
 
-    def _hamiltonian(self, rows: Tensor) -> Hamiltonian | None:
+    def _hamiltonians(self, rows: Tensor) -> list[Hamiltonian]:
         columns = torch.nonzero(self.resolution == 0)[:, 0]
-        if len(columns) < LEAST_HAMILTONIAN:
-            return None
+        noncentring = NonCentring.of(self.model, self.layout, rows)
+        if len(columns) < LEAST_HAMILTONIAN and noncentring is None:
+            return []
+        coordinates = [None] if noncentring is None else [noncentring, None]
+        moves = [Hamiltonian(self.score, columns, self.chunk, own) for own in coordinates]
         try:
-            self._gradient(rows[:, None], 1.0)
+            moves[0].at(rows[:, None], 1.0)
         except RuntimeError:  # the model has no derivative, as when it calls NumPy
-            return None
-        return Hamiltonian(self._gradient, columns)
-
-    @torch.enable_grad()
-    def _gradient(self, x: Tensor, power: float) -> tuple[ScoredPoints, Tensor]:
-        states, gradients = [], []
-        for chunk in x.split(self.chunk):
-            chunk = chunk.detach().requires_grad_()
-            state = self.score(chunk)
-            tempered = state.log_prior + power * state.log_likelihood
-            gradients.append(torch.autograd.grad(tempered.sum(), chunk)[0])
-            states.append(state.map(Tensor.detach))
-        return states[0].map(lambda *parts: torch.cat(parts), *states[1:]), torch.cat(gradients)
+            return []
+        return moves
 
     def _score(self, rows: Tensor) -> Tensor:
         valid = self.schema.contains(rows).all(-1, keepdim=True)
@@ -190,6 +185,9 @@ class ModelTarget(Target):
     def _trace(self, values: dict[str, Tensor], nesting: int) -> Trace:
         model = Given(values)(SumOut(nesting, values)(self.model))
         trace = prune_subsample_sites(poutine.trace(model).get_trace())
+        for site, _ in self.layout:
+            if site.keeps_padding:  # which its prior then keeps from wandering off
+                trace.nodes[site.name]["mask"] = None
         trace.compute_log_prob()
         return trace
 
@@ -203,7 +201,9 @@ def _is_improper(site: Any) -> bool:
         prior.sample()
     except NotImplementedError:
         return True
-    return isinstance(prior, MaskedDistribution) or site["mask"] is not None
+    return isinstance(prior, MaskedDistribution) or (
+        site["mask"] is not None and not is_padded(site)
+    )
 
 
 def _wide_spread(site: Site) -> float:

@@ -17,8 +17,10 @@ from torch import Tensor
 from ... import _checks as checks
 from ..._models.nade import NADE
 from ..._pyro_internals import module_name
+from . import store
+from .as_prior import GuidePrior
 from .prior import InitFunction
-from .prior_traces import trace_prior
+from .prior_traces import RUNS, trace_prior
 from .row import RowDensity, RowModule
 from .sites import SiteLayout
 
@@ -87,7 +89,7 @@ class AutoNADE(AutoGuide):
         values = {}
         for site, columns in self._layout:
             cells = site.spread(row[..., columns])
-            log_density = site.spread(log_probs[..., columns]).sum(-1) - site.log_jacobian(cells)
+            log_density = site.total(log_probs[..., columns]) - site.log_jacobian(cells)
             share = _Share(site.value(cells), log_density, event_dim=len(site.event_shape))
             with ExitStack() as stack:
                 for frame in site.plates:
@@ -119,6 +121,28 @@ class AutoNADE(AutoGuide):
         rows = self._draws(*args, **kwargs)
         return {name: own.sort(0).values[ranks] for name, own in self._layout.draws(rows).items()}
 
+    def as_prior(self, *args: Any, **kwargs: Any) -> Callable[[], dict[str, Tensor]]:
+        """A frozen copy to call in another model, so that yesterday's posterior is today's prior.
+
+        Calling it makes the same sites by the same names, with this guide's density, and returns
+        their values. A site's plates become part of its event. The model's arguments are needed
+        only if this guide has never run.
+
+        Examples:
+            >>> def model(prior, y):
+            ...     pyro.sample("y", pyro.distributions.Normal(prior()["level"], 1.0), obs=y)
+            >>> def prior():
+            ...     return {"level": pyro.sample("level", pyro.distributions.Normal(0.0, 100.0))}
+            >>> for y in torch.tensor([10.0, 12.0]):
+            ...     guide = ar.AutoNADE(model)
+            ...     result = ar.fit_guide(model, guide, prior, y, steps=1, progress=False)
+            ...     prior = guide.as_prior()
+            >>> guide.median()["level"].round()
+            tensor(11.)
+        """
+        density = self._density(*args, **kwargs).frozen()
+        return GuidePrior(self._layout, density)
+
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model = functools.partial(self.model, *args, **kwargs)
         found = trace_prior(model, self.init_loc_fn, self.components)
@@ -132,7 +156,26 @@ class AutoNADE(AutoGuide):
         """The distribution of the row, given the model's arguments."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        if (start := store.loaded(f"{module_name(self.row)}.").get("start_loc")) is not None:
+            self._make_room(len(start))
         return self.row.density()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (start := state_dict.get(f"{prefix}row.start_loc_unconstrained")) is not None:
+            self._make_room(len(start))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _make_room(self, columns: int) -> None:
+        """A stored guide with so many columns may have them for its masked entries too."""
+        if columns == len(self._layout.variables):
+            return
+        whole = SiteLayout([site.with_padding(None) for site, _ in self._layout])
+        if columns == len(whole.variables):
+            rows = self.row.own_density().sample(RUNS, seed=0)
+            self.add_module(
+                "row", RowModule(whole.variables, whole.rows(self._layout.draws(rows)), self.hidden)
+            )
+            self._layout = whole
 
     def _draws(self, *args: Any, **kwargs: Any) -> Tensor:
         """Rows (SUMMARY_DRAWS, D) from a fixed seed, leaving the global stream as it was."""

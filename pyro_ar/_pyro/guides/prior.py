@@ -95,7 +95,7 @@ class Prior:
                 raise changing_site(site.name, MISSING if found is None else RESHAPED)
         rows = self.layout.rows(values)
         for name, own in cells.items():  # whose values may have overflowed
-            rows[:, self.layout.columns[name]] = own.reshape(len(rows), -1)
+            rows[:, self.layout.columns[name]] = own.reshape(len(rows), own.shape[-1])
         return rows
 
     def _run(self) -> dict[str, Tensor]:
@@ -148,6 +148,6 @@ def changing_site(name: str, change: str) -> ValueError:
 
 def _is_vague(cells: Tensor) -> bool:
     """Whether a constrained site's draws (N, n) spread very widely, or overflow."""
-    if cells.isnan().all(0).any():  # not vague but outside the support, which is an error
+    if not cells.numel() or cells.isnan().all(0).any():  # outside the support, which is an error
         return False
     return not (cells.std(0).max() <= VAGUE_SCALE and cells.abs().max() <= SATURATED)

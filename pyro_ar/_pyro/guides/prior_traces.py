@@ -1,14 +1,16 @@
 """Prior traces: runs of a model that find its latent sites, and where a guide should start."""
 
-from typing import NamedTuple
+import contextlib
+from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.poutine import Trace
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from ..batching import Tensors, map_particles
+from ..batching import Tensors, map_particles, tensors_in
 from ..handlers import Given, Run, plate_nesting, sample_sites
 from .prior import MISSING, RESHAPED, InitFunction, Prior, Start, changing_site
 from .sites import ContinuousSite, Site, SiteLayout, read_site
@@ -29,28 +31,55 @@ class PriorTraces(NamedTuple):
 @torch.no_grad()
 def trace_prior(model: Run, init_loc_fn: InitFunction, components: int) -> PriorTraces:
     """Run ``model`` with its latent values drawn by ``init_loc_fn``."""
-    first = _run(Start(init_loc_fn, None)(model))
-    layout = SiteLayout(list(_read_sites(first, components).values()))
-    if not layout.variables:
+    first = _first_run(model, init_loc_fn)
+    sites = _read_sites(first, components)
+    if not any(site.variables for site in sites.values()):
         raise ValueError("AutoNADE found no latent site in the model, expected at least one")
     nesting = plate_nesting(first)
-    prior = Prior(model, layout, nesting, lambda _, noise: noise, init_loc_fn=init_loc_fn)
-    rows = _winsorize(layout, prior.draw(RUNS))
-
-    def require_same(values: Tensors) -> Tensors:
-        trace = _run(Start(init_loc_fn, layout.device)(Given(values)(model)))
-        _require_same(layout.sites, _read_sites(trace, components))
-        return values
-
     width = max(torch.as_tensor(site["value"]).numel() for site in sample_sites(first))
-    map_particles(require_same, layout.draws(rows), width)
-    return PriorTraces(_latent_part(first), layout, rows)
+
+    def masks_in_a_run(values: Tensors) -> Tensors:
+        others = _read_sites(_run(Given(values)(model), init_loc_fn, layout.device), components)
+        _require_same(sites, others)
+        return {name: site.padding for name, site in others.items() if site.padding is not None}
+
+    while True:
+        layout = SiteLayout(list(sites.values()))
+        prior = Prior(model, layout, nesting, lambda _, noise: noise, init_loc_fn=init_loc_fn)
+        rows = _winsorize(layout, prior.draw(RUNS))
+        masks = map_particles(masks_in_a_run, layout.draws(rows), width)
+        padded = {name: site.padding for name, site in sites.items() if site.padding is not None}
+        changing = [name for name, padding in padded.items() if (masks[name] != padding).any()]
+        if not changing:
+            return PriorTraces(_latent_part(first), layout, rows)
+        sites |= {name: sites[name].with_padding(None) for name in changing}
 
 
-def _run(model: Run) -> Trace:
+def _first_run(model: Run, init_loc_fn: InitFunction) -> Trace:
+    """An improper prior may hold no tensor, so it starts on any device that the model uses."""
+    watch = _DeviceWatch()
+    with contextlib.suppress(RuntimeError), watch:  # such as that of mixing devices
+        trace = _run(model, init_loc_fn, None)
+        if watch.device is None:
+            return trace
+    return _run(model, init_loc_fn, watch.device)
+
+
+class _DeviceWatch(TorchFunctionMode):
+    """Notes any device but the CPU that a computation touches."""
+
+    device: torch.device | None = None
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in(args):
+            self.device = self.device if tensor.is_cpu or tensor.is_meta else tensor.device
+        return function(*args, **(kwargs or {}))
+
+
+def _run(model: Run, init_loc_fn: InitFunction, device: torch.device | None) -> Trace:
     # A prior's extreme draws may overflow the likelihood's parameters, which are of no interest.
     with poutine.block(), pyro.validation_enabled(False):
-        return poutine.trace(model).get_trace()
+        return poutine.trace(Start(init_loc_fn, device)(model)).get_trace()
 
 
 def _latent_part(trace: Trace) -> Trace:
@@ -85,7 +114,7 @@ def _change(first: Site | None, other: Site | None) -> str | None:
         return MISSING
     if (first.batch_shape, first.event_shape) != (other.batch_shape, other.event_shape):
         return RESHAPED
-    if first.variables != other.variables or first.bounds != other.bounds:
+    if first.all_variables != other.all_variables or first.bounds != other.bounds:
         return "changes its support between runs of the model"
     return None
 
@@ -95,6 +124,8 @@ def _winsorize(layout: SiteLayout, rows: Tensor) -> Tensor:
     parts = []
     rows = rows.where(rows.isfinite(), torch.nan)
     for site, columns in layout:
+        if not site.variables:
+            continue
         cells = rows[:, columns]
         _require_supported(site, cells)
         cells = cells.where(~cells.isnan(), cells.nanmedian(0).values)

@@ -120,8 +120,11 @@ class RowModule(PyroModule):
             return
         columns = torch.tensor(free, device="cpu")
         factor = Whitening.of(rows.cpu().double()[:, None, columns]).factor[0]
+        # Entries within their noise are dropped: hundreds of columns have enough to cost nats.
+        noise = factor.diagonal()[:, None] / math.sqrt(len(rows))
+        is_clear = factor.abs() > math.sqrt(2 * math.log(len(free))) * noise
         below = factor.new_zeros(self.shapes["cholesky"])
-        below[columns[:, None], columns] = (factor / factor.diagonal()).tril(-1)
+        below[columns[:, None], columns] = (is_clear * factor / factor.diagonal()).tril(-1)
         self._stored("cholesky").copy_(below)
 
     def forward(self) -> NADE:
@@ -132,7 +135,13 @@ class RowModule(PyroModule):
         prefix = f"{module_name(self)}."
         if not pyro.settings.get("module_local_params"):
             self._synchronize(prefix)
-        stored = {name: store.read(prefix + name, self._stored(name)) for name in self.shapes}
+        return self._density_at({k: store.read(prefix + k, self._stored(k)) for k in self.shapes})
+
+    def own_density(self) -> RowDensity:
+        """The same without Pyro: from the tensors as they stand."""
+        return self._density_at({name: self._stored(name) for name in self.shapes})
+
+    def _density_at(self, stored: dict[str, Tensor]) -> RowDensity:
         lr_scales = self._lr_scales()
         weights: dict[str, Any] = {n: lr_scales[n] * stored[n] for n in stored if n in lr_scales}
         unit = stored["start_scale"].detach()

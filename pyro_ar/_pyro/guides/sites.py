@@ -1,10 +1,11 @@
 """How a model's latent site becomes some columns of a row, and back."""
 
+import copy
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +24,16 @@ class Site:
     """A latent site whose values are its cells as they stand.
 
     Cells have the shape (..., *batch_shape, width), and values (..., *batch_shape, *event_shape).
+
+    Attributes:
+        variables: The type of each of its n columns.
+        padding: The entries (*batch_shape) that a mask switches off, if it has one. Their cells
+            are constants, and have no columns.
     """
 
     constrained = False  # whether a curved transform lies between cells and values
+    _kept: Tensor  # (n,), with padding: where its columns are among all its cells
+    _filler: Tensor  # a valid value for each of those cells
 
     def __init__(self, message: Any, variables: list[Variable]) -> None:
         self.name: str = message["name"]
@@ -34,9 +42,30 @@ class Site:
         self.dtype: torch.dtype = message["value"].dtype
         self.device: torch.device = message["value"].device
         self.plates = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
-        self.variables = variables
+        self.variables = self.all_variables = variables
+        self.support = message["fn"].support
+        self.is_padded = is_padded(message)
+        self.padding: Tensor | None = None
         support = base_support(message)
         self.bounds = [_bound(support, side).tolist() for side in SIDES]
+
+    @property
+    def keeps_padding(self) -> bool:
+        """Whether its masked entries have columns all the same."""
+        return self.is_padded and self.padding is None
+
+    def with_padding(self, padding: Tensor | None) -> Self:
+        """A copy in which some entries (*batch_shape), or none, have no columns."""
+        new = copy.copy(self)
+        new.padding = padding
+        new.variables = self.all_variables
+        if padding is not None:
+            width = len(self.all_variables) // padding.numel()
+            new._kept = torch.nonzero(~padding.flatten().repeat_interleave(width))[:, 0]
+            new.variables = [self.all_variables[column] for column in new._kept.tolist()]
+            valid = [min(max(0, own.bounds[0]), own.bounds[1]) for own in self.all_variables]
+            new._filler = torch.tensor(valid, device=padding.device)
+        return new
 
     @property
     def labels(self) -> list[int]:
@@ -45,7 +74,12 @@ class Site:
 
     def cells(self, value: Tensor) -> Tensor:
         """N values, with any outer dimensions, as this site's columns (N, n) of rows."""
-        return value.reshape(-1, len(self.variables))
+        return self.columns_of(value)
+
+    def columns_of(self, cells: Tensor) -> Tensor:
+        """The columns (N, n) among N sets of cells."""
+        flat = cells.reshape(-1, len(self.all_variables))
+        return flat if self.padding is None else flat[:, self._kept.to(flat.device)]
 
     def value(self, cells: Tensor) -> Tensor:
         return cells.reshape(cells.shape[:-1] + self.event_shape).to(self.dtype)
@@ -56,13 +90,29 @@ class Site:
 
     def draws(self, flat: Tensor) -> Tensor:
         """This site's columns (N, n) of rows as values (N, *batch_shape, *event_shape)."""
-        return self.value(self.spread(flat.reshape(len(flat), *[1] * len(self.batch_shape), -1)))
+        return self.value(self.apart(flat))
+
+    def apart(self, flat: Tensor) -> Tensor:
+        """This site's columns (N, n) of rows as cells (N, *batch_shape, width)."""
+        return self.spread(flat[:, *[None] * len(self.batch_shape)])
+
+    def total(self, terms: Tensor) -> Tensor:
+        """Each entry's sum (..., *batch_shape) of terms (..., n) for its columns."""
+        return self._unpadded(self.spread(terms).sum(-1))
+
+    def _unpadded(self, terms: Tensor) -> Tensor:
+        return terms if self.padding is None else terms.masked_fill(self.padding, 0)
 
     def spread(self, flat: Tensor) -> Tensor:
         """This site's columns (..., n) of rows drawn in outer plates, as cells on its device.
 
         The outer plates' dimensions broadcast against those of the site's own plates.
         """
+        flat = flat.to(self.device)
+        if self.padding is not None:
+            flat = (
+                self._filler.to(flat).expand(*flat.shape[:-1], -1).index_copy(-1, self._kept, flat)
+            )
         rank = max(flat.dim() - 1, len(self.batch_shape))
         outer = (1,) * (rank - flat.dim() + 1) + flat.shape[:-1]
         own = (1,) * (rank - len(self.batch_shape)) + self.batch_shape
@@ -72,7 +122,7 @@ class Site:
                 f"with the shape {outer} of the plates around the guide; give those a lower dim"
             )
         in_pairs = [dim + side for dim in range(rank) for side in (0, rank)]
-        cells = flat.to(self.device).reshape(*outer, *own, -1).permute(*in_pairs, -1)
+        cells = flat.reshape(*outer, *own, -1).permute(*in_pairs, -1)
         return cells.reshape(*map(max, outer, own), -1)
 
 
@@ -91,17 +141,17 @@ class ValuesSite(Site):
 
     def __init__(self, message: Any, support: Values) -> None:
         super().__init__(message, [Nominal(len(support.values))] * math.prod(message["fn"].shape()))
-        self.support = support
+        self.numbers = support
 
     @property
     def labels(self) -> list[int]:
         return []
 
     def cells(self, value: Tensor) -> Tensor:
-        return super().cells(self.support.index(value))
+        return super().cells(self.numbers.index(value))
 
     def value(self, cells: Tensor) -> Tensor:
-        return super().value(self.support.values[cells.long()])
+        return super().value(self.numbers.values[cells.long()])
 
 
 class ContinuousSite(Site):
@@ -118,15 +168,16 @@ class ContinuousSite(Site):
         return super().cells(self.transform.inv(value))
 
     def value(self, cells: Tensor) -> Tensor:
-        return self.transform(self._free(cells))
+        return self.transform(self.free(cells))
 
     def log_jacobian(self, cells: Tensor) -> Tensor | float:
         if not self.constrained:
             return 0.0
-        terms = self.transform.log_abs_det_jacobian(self._free(cells), self.value(cells))
-        return terms.reshape(*cells.shape[:-1], -1).sum(-1)
+        terms = self.transform.log_abs_det_jacobian(self.free(cells), self.value(cells))
+        return self._unpadded(terms.reshape(*cells.shape[:-1], -1).sum(-1))
 
-    def _free(self, cells: Tensor) -> Tensor:
+    def free(self, cells: Tensor) -> Tensor:
+        """Cells in the shape and the dtype that the ``transform`` takes."""
         return cells.reshape(cells.shape[:-1] + self.free_shape).to(self.dtype)
 
 
@@ -163,8 +214,24 @@ class SiteLayout:
         return rows if rows.is_floating_point() else rows.to(torch.get_default_dtype())
 
 
+def is_padded(message: Any) -> bool:
+    """Whether a mask switches off entries of a latent site, which then stand for nothing.
+
+    ``obs_mask`` does so where there are data. A mask of a plain False is Pyro's flat prior instead.
+    """
+    mask = message["mask"]
+    return isinstance(mask, Tensor) and (mask.dim() > 0 or message["name"].endswith("_unobserved"))
+
+
 def read_site(message: Any, components: int) -> Site:
     """The columns for a site of a trace."""
+    site = _unpadded_site(message, components)
+    if not site.is_padded:
+        return site
+    return site.with_padding(~message["mask"].to(site.device).expand(site.batch_shape))
+
+
+def _unpadded_site(message: Any, components: int) -> Site:
     support = base_support(message)
     shape = message["fn"].shape()
     if not math.prod(shape):
