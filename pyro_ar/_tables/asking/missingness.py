@@ -160,7 +160,8 @@ class Missingness:
 
 def _column_features(column: int, known: np.ndarray, is_label: bool) -> list[RowFeature]:
     if not is_label:
-        return [RowFeature(column, float(np.median(known)), False)]
+        centre = np.quantile(known, [0.4, 0.5, 0.6]).mean()  # the median is a training cell
+        return [RowFeature(column, float(centre), False)]
     codes, counts = np.unique(known, return_counts=True)
     commonest = codes[np.argsort(-counts, kind="stable")[:MAX_LABELS]]
     return [RowFeature(column, code, True) for code in commonest.tolist()]

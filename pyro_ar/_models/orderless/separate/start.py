@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._tensors import take, thinned
+from ...._variables.quantised.grid import edges_between
 from ..start import encodable_rows
 from .chain import SeparateChain
 from .wiring import columns_read
@@ -15,11 +16,12 @@ RIDGE = 3.0  # a few rows' worth, on standardised inputs
 
 
 def quantile_knots(z: Tensor, like: Tensor) -> Tensor:
-    """Rising knots at quantiles of a column's distinct values (N,), or ``like`` without two."""
+    """Rising quantiles between a column's distinct values (N,), or ``like`` without two."""
     distinct = z[~z.isnan()].cpu().double().unique()
     if len(distinct) < 2:
         return like
-    knots = distinct.quantile(torch.linspace(0, 1, len(like), dtype=torch.float64, device="cpu"))
+    edges = torch.from_numpy(edges_between(distinct.tolist()))
+    knots = edges.quantile(torch.linspace(0, 1, len(like), dtype=torch.float64, device="cpu"))
     knots = knots.to(like)
     return knots if (knots.diff() > 0).all() else like
 
@@ -40,7 +42,7 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
         design = take(features, chain.wiring.features[column])[rows]
         kernel = design @ design.T + 1
         kernel.diagonal().add_(RIDGE)
-        inverse = torch.linalg.inv(kernel)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(kernel).L)
         errors = inverse @ target / inverse.diagonal()
         ratio = errors.square().median() / target.square().median()
         shares[column] = float(ratio.nan_to_num(1).clamp(max=1))
