@@ -78,7 +78,13 @@ class AnyOrderSolver:
         if cells.regions:
             given = self._given(cells, self._count(careful), EvenNoise(0))
             return functools.partial(self._from_particles, given)
-        return functools.partial(self._directly, cells.known, self.chain.predictions(cells.known))
+        predict = self.chain.rounded().predictions(cells.known)
+        return functools.partial(self._directly, cells.known, predict)
+
+    def marginal(self, cells: Cells, column: int, careful: bool) -> "CellAnswer":
+        """One column's in all the rows."""
+        rows = torch.ones_like(cells.known[:, 0], dtype=torch.bool)
+        return self.marginals(cells, careful)(column, rows)
 
     def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
         """The probability (N,) that each row's cells lie in these regions."""

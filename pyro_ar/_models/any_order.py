@@ -27,7 +27,7 @@ class AnyOrderChain(Chain):
 
     @abstractmethod
     def predictions(self, x: Tensor) -> Callable[[int, Tensor], Conditional]:
-        """``predict`` for a column and those rows (n,) of many (N, D) in which it is NaN.
+        """``predict`` for a column and ascending rows (n,) of many (N, D), in which it is NaN.
 
         Each is shown its known cells, which are read only once.
         """

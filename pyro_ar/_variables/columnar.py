@@ -19,6 +19,13 @@ def take_columns(x: Tensor, index: np.ndarray) -> Tensor:
     return x.movedim(-1, 0).index_select(0, constant(index, x)).movedim(0, -1)
 
 
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """``x[rows]``, in the layout that ``x`` has."""
+    if x.dim() == 2 and x.stride(0) == 1:
+        return x.T.gather(1, rows.expand(x.shape[1], -1)).T
+    return x.index_select(0, rows)
+
+
 def join_columns(parts: Sequence[Tensor]) -> Tensor:
     """Concatenate along the last dimension, and broadcast the others."""
     shapes = [part.shape[:-1] for part in parts]

@@ -61,6 +61,8 @@ class Softmax(Finite):
         return self.logits[..., 0]
 
     def log_probs(self) -> Tensor:
+        if self.logits.movedim(-1, 0).is_contiguous():  # then that way is several times faster
+            return self.logits.movedim(-1, 0).log_softmax(0).movedim(0, -1)
         return self.logits.log_softmax(-1)
 
     def log_prob(self, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ..._chunks import chunk_size
 from ..._scan import runtime
 from ..._tensors import constant, joined, mapped, take
 from ..._variables import Conditional, Noise, Region, Uniforms
-from ..._variables.columnar import columnar, join_columns
+from ..._variables.columnar import columnar, join_columns, take_rows
 from ..._variables.conditional import Point
 from ..._variables.mixture import NODES
 from ..._variables.row import Conditionals, Listed
@@ -65,8 +65,16 @@ class OrderlessChain(OrderlessNetwork):
         return self.one(self.read(x, shown), column)[0]
 
     def predictions(self, x: Tensor) -> Callable[[int, Tensor], Conditional]:
-        state = mapped(Tensor.contiguous, self.read(x, ~x.isnan()))
-        return lambda column, rows: self.one(mapped(lambda part: part[rows], state), column)[0]
+        known = ~x.isnan()
+        state = self.read(x, known[:1] if (known == known[:1]).all() else known)
+
+        def predict(column: int, rows: Tensor) -> Conditional:
+            if len(rows) == len(x):
+                return self.one(state, column)[0]
+            own = mapped(lambda part: take_rows(part, rows) if len(part) > 1 else part, state)
+            return self.one(own, column)[0]
+
+        return predict
 
     def complete(self, x: Tensor, noise: Noise) -> Tensor:
         return self._walk(x, 0, len(self.schema), self.schema.uniforms(x, noise), kept=False).rows

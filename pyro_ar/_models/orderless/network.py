@@ -70,6 +70,7 @@ class OrderlessNetwork(AnyOrderChain):
     gaussian_loc: Tensor  # (G,), its mean
     shifted: Tensor  # (D,), 1 where a mixture takes its units; for a label, a share of its log-odds
     evidence: Tensor | None = None
+    in_float32: bool = False  # whether the layers of float64 weights are
 
     bins: ClassVar = 0  # further inputs of each numeric column
     weight_dims: ClassVar[dict[str, int]]  # of each weight, from its axis of members on
@@ -114,11 +115,8 @@ class OrderlessNetwork(AnyOrderChain):
         return found
 
     def rounded(self) -> Self:
-        if self.output_weight.dtype != torch.float64:
-            return self
         new = copy.copy(self)
-        for name in self.weight_dims:
-            setattr(new, name, getattr(self, name).float())
+        new.in_float32 = self.output_weight.dtype == torch.float64
         return new
 
     def inputs(self, x: Tensor, shown: Tensor, columns: Selection) -> Tensor:
@@ -221,7 +219,7 @@ class OrderlessNetwork(AnyOrderChain):
 
     def lowered(self, x: Tensor) -> Tensor:
         """``x`` in the dtype of the layers."""
-        return x.to(self.output_weight.dtype)
+        return x.float() if self.in_float32 else x.to(self.output_weight.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

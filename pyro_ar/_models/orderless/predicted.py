@@ -13,9 +13,9 @@ from ... import _checks as checks
 from ..._tensors import constant, log_sum, widened
 from ..._variables import Conditional, Schema, Units, Variable
 from ..._variables.averaged import mean_of_members
-from ..._variables.columnar import ahead, behind, join_columns, take_columns
+from ..._variables.columnar import ahead, behind, join_columns
 from ..._variables.quantised.batched import Placed, quantised_columns
-from ..._variables.row import Conditionals, Outputs
+from ..._variables.row import Conditionals
 from ..._variables.units import UNSCALED
 
 
@@ -27,8 +27,8 @@ class Targets(NamedTuple):
 
     schema: Schema
     placed: Placed | None  # the quantised cells
-    others: Tensor  # (S, m, ...)
-    units: Units | None  # (S, m, ...), of the others if any is scaled, with the tails' pair first
+    cells: Tensor  # (D, m, ...)
+    units: Tensor | None  # (2 or 4, D, m, ...), stacked, if a scaled cell is not quantised
 
     @classmethod
     def of(
@@ -37,41 +37,44 @@ class Targets(NamedTuple):
         """For rows (..., D) of the whole batch shape, and outputs of this ``dtype``."""
         quantised = quantised_columns(schema)
         x = x.unsqueeze(-2)
-        units = units.unsqueeze(-2) if schema.any_scaled else units
-        placed = None
+        placed = stacked = None
         if len(quantised.columns):
             copied = copied.unsqueeze(-2).expand(*x.shape[:-1], -1)
-            placed = quantised.place(x, units, copied, widened(x.new_empty(0, dtype=dtype)).dtype)
-            x = take_columns(x, quantised.others)
-        if not schema.scaled[quantised.others].any():
-            return cls(schema, placed, ahead(x), None)
-        loc, scale, tails = units.columns(quantised.others).map(
-            lambda part: ahead(part.expand_as(x))
-        )
-        own = Units(loc, scale, None if tails is None else tails.movedim(-1, 0))
-        return cls(schema, placed, ahead(x), own)
+            precision = torch.promote_types(dtype, torch.float32)
+            placed = quantised.place(x, units.unsqueeze(-2), copied, precision)
+        if schema.scaled.sum() > len(quantised.columns):
+            loc, scale, tails = units.unsqueeze(-2)
+            parts = loc, scale, *(() if tails is None else tails.unbind(-1))
+            stacked = torch.stack([ahead(part.expand_as(x)) for part in parts])
+        return cls(schema, placed, ahead(x), stacked)
 
     def log_probs(self, outputs: Tensor, training: bool = False) -> Tensor:
-        """Each member's log-probability (..., M, D) of each cell, under outputs (..., M, O)."""
+        """Each member's log-probability (D, M, ...) of each cell, under outputs (O, M, ...)."""
         quantised = quantised_columns(self.schema)
-        if self.placed is None:
-            return self._of_others(self.schema, outputs)
-        terms = behind(quantised.log_probs(self.placed, ahead(widened(outputs)), training))
-        if quantised.other_schema is None:
-            return terms
-        others = self._of_others(
-            quantised.other_schema, take_columns(outputs, quantised.other_outputs)
-        )
-        place = np.argsort(np.append(quantised.columns, quantised.others))
-        return take_columns(join_columns([terms, others]), place)
+        if self.placed is None and len(quantised.other_groups) == 1:  # with nothing to sort
+            by_column = outputs.unflatten(0, (len(self.schema), -1)).transpose(0, 1)
+            return self._of_one_type(self.schema.variables[0], by_column, slice(None))
+        tables = [group.outputs for group in quantised.other_groups]
+        tables += [] if self.placed is None else [quantised.outputs]
+        index = constant(np.concatenate([table.ravel() for table in tables]), outputs)
+        parts = outputs.index_select(0, index).split([table.size for table in tables])
+        own = [part.unflatten(0, table.shape) for part, table in zip(parts, tables, strict=True)]
+        terms = [
+            self._of_one_type(group.variable, part, constant(group.columns, outputs))
+            for group, part in zip(quantised.other_groups, own, strict=False)
+        ]
+        if self.placed is not None:
+            terms.append(quantised.log_probs(self.placed, widened(own[-1]), training))
+        return torch.cat(terms).index_select(0, constant(quantised.places, outputs))
 
-    def _of_others(self, schema: Schema, outputs: Tensor) -> Tensor:
-        x = behind(self.others)
+    def _of_one_type(self, variable: Variable, outputs: Tensor, columns: Tensor | slice) -> Tensor:
+        """The terms (S, M, ...) of some columns, from their outputs (O, S, M, ...)."""
+        x = self.cells[columns]
         units = UNSCALED
-        if self.units is not None:
-            loc, scale, tails = self.units
-            units = Units(loc, scale, None if tails is None else tails.movedim(0, -1)).map(behind)
-        return Outputs(schema, outputs.to(x.dtype), units).log_prob(x)
+        if variable.scaled and self.units is not None:
+            own = self.units[:, columns]
+            units = Units(own[0], own[1], own[2:].movedim(0, -1) if len(own) > 2 else None)
+        return variable.conditional(outputs.to(x.dtype).movedim(0, -1), units).log_prob(x)
 
 
 class Picked(NamedTuple):
@@ -116,7 +119,7 @@ class Predicted(Conditionals):
         batch = checks.broadcast("parameters and values", *shapes)
         x = x.expand(*batch, -1)
         targets = Targets.of(self.schema, x, self.units, self.copied, self.outputs.dtype)
-        return targets.log_probs(self.outputs.expand(*batch, -1, -1), training)
+        return behind(targets.log_probs(ahead(self.outputs.expand(*batch, -1, -1)), training))
 
     def outputs_of(self, cell: int) -> Tensor:
         """One cell's outputs (..., M, O) as its variable takes them, with any copies first."""

@@ -77,9 +77,8 @@ class Answers:
         """One column's distribution, with a row for each of the question's."""
         parts = []
         for _, cells in self._parts(question.evidence):
-            marginals = self.engine.marginals(cells, careful=question.index is None)
-            rows = torch.ones_like(cells.known[:, 0], dtype=torch.bool)
-            parts.append(self.columns[column].summary(marginals(column, rows), levels))
+            marginal = self.engine.marginal(cells, column, careful=question.index is None)
+            parts.append(self.columns[column].summary(marginal, levels))
         return pd.concat(parts)
 
     @torch.inference_mode()

@@ -1,8 +1,10 @@
 """How a table with a graph answers questions, through ``posterior``'s solvers."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -75,8 +77,18 @@ class Inference:
             mixture.require_possible("answer")
         return lambda column, rows: Inferred(mixture, column, rows)
 
+    def marginal(self, cells: Cells, column: int, careful: bool) -> ColumnDistribution:
+        engine, cells, column = self._around(cells, column)
+        rows = torch.ones_like(cells.known[:, 0], dtype=torch.bool)
+        return engine.marginals(cells, careful)(column, rows)
+
     def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
-        mixture = self._mixture(cells, careful, Noise(0, shared=True))
+        engine = self
+        if len(event) == 1:
+            ((column, region),) = event.items()
+            engine, cells, column = self._around(cells, column)
+            event = {column: region}
+        mixture = engine._mixture(cells, careful, Noise(0, shared=True))
         mixture.require_possible("find a probability")
         return events.probability(mixture, event, mixture.shape)
 
@@ -84,6 +96,18 @@ class Inference:
         if not cells.regions and cells.known.isnan().all():
             return self.joint.sample(torch.Size([count, len(cells)]), noise)
         return self._mixture(cells, len(cells) == 1, noise).sample(count, noise)
+
+    def _around(self, cells: Cells, column: int) -> tuple[Self, Cells, int]:
+        """The same question about one column, put to those nodes alone that bear on it."""
+        chain = self.joint.chains[0]
+        if cells.regions or not len(cells) or not isinstance(chain, NetworkChain):
+            return self, cells, column
+        x = chain.settle(cells.known)
+        network, own, place = Blanket.of(chain, x, column).subnetwork()
+        own[:, place] = x[:, column]  # which may be given, or set by an intervention
+        engine = copy.copy(self)
+        engine.joint = Joint((network,), own.shape[:1], validate=False)
+        return engine, Cells(own), place
 
     def _mixture(self, cells: Cells, careful: bool, noise: Noise) -> MixturePosterior:
         mixture = MixturePosterior(

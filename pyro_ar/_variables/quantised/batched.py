@@ -13,6 +13,7 @@ from ..columnar import ahead, behind, join_columns, take_columns
 from ..families import Interval
 from ..schema import Schema
 from ..units import Units
+from ..variable import Variable
 from .conditional import Parameters, ruled_out
 from .grid import stacked
 from .statistics import Bins, StatisticArrays
@@ -35,16 +36,27 @@ class Placed(NamedTuple):
     offset: Tensor  # (C, m, ...), which turns the log of a mass into a score
 
 
+class TypeGroup(NamedTuple):
+    """The S columns of one type."""
+
+    variable: Variable
+    columns: np.ndarray  # (S,)
+    outputs: np.ndarray  # (O, S)
+
+
 class QuantisedColumns:
     """Where the C quantised columns of a schema have their cells, inputs and outputs."""
 
     def __init__(self, schema: Schema) -> None:
         own = {k: v for k, v in enumerate(schema) if isinstance(v, Quantised)}
         self.columns = np.array(list(own), int)
-        self.others = np.setdiff1d(range(len(schema)), self.columns)
-        other_types = [schema.variables[column] for column in self.others]
-        self.other_schema = Schema(other_types, range(len(other_types))) if other_types else None
-        self.other_outputs = schema.output_index(self.others)
+        self.other_groups = [
+            TypeGroup(variable, group, schema.output_index(group).reshape(len(group), -1).T)
+            for variable, group in schema.groups.items()
+            if not isinstance(variable, Quantised)
+        ]
+        scored = [*(group.columns for group in self.other_groups), self.columns]
+        self.places = np.argsort(np.concatenate(scored))  # of each column, if these come last
 
         copies = [len(variable.partners) for variable in own.values()]
         self.sources = np.array([k for v in own.values() for k in v.partners], int)  # (Q,)
@@ -120,9 +132,8 @@ class QuantisedColumns:
         )
 
     def log_probs(self, placed: Placed, outputs: Tensor, training: bool = False) -> Tensor:
-        """The scores (C, M, ...) of cells, under all the row's outputs (O, M, ...)."""
-        own = outputs.index_select(0, constant(self.outputs.ravel(), outputs))
-        parts = Parameters.read(own.unflatten(0, self.outputs.shape), placed.absent, placed.whole)
+        """The scores (C, M, ...) of cells, under those (J + 4K, C, M, ...) of ``self.outputs``."""
+        parts = Parameters.read(outputs, placed.absent, placed.whole)
         spikes, copies = parts.point_weights.split([self.spikes, self.most_copies])
         own_spike = spikes.gather(0, placed.spike.expand(-1, *spikes.shape[1:]))
         on_cell = torch.cat([own_spike, copies]) + placed.elsewhere

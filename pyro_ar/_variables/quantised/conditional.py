@@ -22,7 +22,7 @@ from .statistics import Bins, Statistics
 SCALE_FLOOR = 5e-4  # of a component, on its own scale
 LEAST_INSIDE = -1.0  # the log-mass in range of a component that lies just beyond its end
 SUMMED = 256  # the most values over which moments are summed, rather than integrated
-NODES = 65  # for each component, where they are integrated
+NODES = 33  # for each component, where they are integrated
 
 
 class Parameters(NamedTuple):
@@ -192,17 +192,18 @@ class QuantisedMixture(Conditional):
         """By the trapezoid rule over each component's quantiles."""
         points, parts = self.parameters(like.dim())
         cut = TruncatedLogistic.of(*parts.components[1:], parts.whole)
-        levels, shares = quadrature(NODES, like[None])
+        levels, shares = quadrature(NODES, like.new_zeros(()))
         means = [points.nan_to_num().expand(-1, *like.shape)]
         variances = [torch.zeros_like(means[0])]
         size = chunk_size(NODES * like.numel())
         for ranked in range(2):
             for some in zip(*(part[ranked].split(size) for part in cut), strict=True):
-                z = TruncatedLogistic(*some).quantile(levels)
-                x = self.statistics.unrank(z) if ranked else self.units.restore(z)
-                mean, variance = pooled(shares, self.grid.nearest(x), 0.0)
-                means.append(mean)
-                variances.append(variance)
+                # The nodes come last, since a search is faster through ascending numbers.
+                z = TruncatedLogistic(*(part.unsqueeze(-1) for part in some)).quantile(levels)
+                x = self.statistics.unrank(z) if ranked else self.units.unsqueeze(-1).restore(z)
+                values = self.grid.nearest(x)
+                means.append(values @ shares)
+                variances.append((values - means[-1].unsqueeze(-1)).square() @ shares)
         weights = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)]).exp()
         return pooled(weights, torch.cat(means), torch.cat(variances))
 

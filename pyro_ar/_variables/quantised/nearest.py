@@ -19,7 +19,9 @@ def scorable(variable: Variable, x: Tensor, least_penalty: float) -> tuple[Tenso
         inside = x.clamp(*variable.bounds)
         if torch.equal(inside, x):
             return x, torch.zeros_like(x)
-        return inside, variable.statistics(x).locate(x).penalty.where(x != inside, 0)
+        outside = x != inside
+        penalties = variable.statistics(x).locate(x[outside]).penalty
+        return inside, torch.zeros_like(x).masked_scatter(outside, penalties)
     nearest = drawable(variable, x)
     return nearest, (least_penalty + falloff((x - nearest).abs(), 1.0)).where(x != nearest, 0)
 

@@ -75,7 +75,9 @@ class FullGaussian(NamedTuple):
         covariance = tril @ tril.mT
         whiten, explained = _whitened(covariance, mask)
         mean = loc + linear(linear((values - loc) * mask, whiten.mT), explained)
-        return Belief(mean, covariance - explained.mT @ explained + mask.diag_embed())
+        left = (explained.mT @ explained).neg_().add_(covariance)
+        left.diagonal(0, -2, -1).add_(mask)
+        return Belief(mean, left)
 
     def forecast(self, belief: Belief, cell: int) -> Forecast:
         shared = belief.covariance[..., cell, :]
@@ -144,20 +146,21 @@ def _log_odds(mean: Tensor, covariance: Tensor) -> Tensor:
 def _whitened(covariance: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix that whitens the shown cells, and the covariance of its result with every cell."""
     whiten = _inverse(_factor(covariance, shown))
-    return whiten, whiten @ (covariance * shown.to(covariance.dtype).unsqueeze(-1))
+    return whiten, (whiten @ covariance).mul_(shown.to(covariance.dtype).unsqueeze(-1))
 
 
 def _factor(covariance: Tensor, shown: Tensor) -> Tensor:
     """The Cholesky factor of the shown cells' covariance, with the identity for the others."""
     mask = shown.to(covariance.dtype)
-    among_shown = covariance * mask.unsqueeze(-1) * mask.unsqueeze(-2)
+    among_shown = (mask.unsqueeze(-1) * mask.unsqueeze(-2)).mul_(covariance)
     among_shown.diagonal(0, -2, -1).add_(1 - mask)
     return torch.linalg.cholesky_ex(among_shown).L  # a NaN shows in the result, and never raises
 
 
 def _inverse(factor: Tensor) -> Tensor:
+    """Through its transpose, so that it lies row by row, and a batch multiplies as one matrix."""
     identity = torch.eye(factor.shape[-1], dtype=torch.float64, device=factor.device)
-    return torch.linalg.solve_triangular(factor, identity, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, identity, upper=True).mT
 
 
 def fit(z: Tensor) -> tuple[Tensor, Tensor]:

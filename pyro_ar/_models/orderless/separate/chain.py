@@ -31,7 +31,7 @@ from ..predicted import Predicted
 from .rows import RowAxis, ToMembers
 from .wiring import Wiring
 
-VECTORS = 64  # rows: torch rounds the numbers after its last whole vectors in another way
+VECTORS = 32  # rows: torch rounds the numbers after its last whole vectors in another way
 
 
 class Digest(NamedTuple):
@@ -318,7 +318,7 @@ class SeparateChain(OrderlessChain):
         """The Gaussian's means and then log-deviations (..., 2S) of some columns; 0 for a label."""
         numeric = np.tile(columns.schema.scaled, 2)
         if normals is None:
-            return self.output_weight.new_zeros(len(numeric))
+            return self.lowered(self.like.new_zeros(len(numeric)))
         hints = softened(self.lowered(join_columns([normals.mean, normals.deviation.log()])))
         return hints if numeric.all() else hints.where(constant(numeric, hints), 0)
 

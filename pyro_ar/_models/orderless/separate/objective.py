@@ -66,8 +66,8 @@ class Examples(NamedTuple):
         outputs = chain.outputs(
             behind(self.features), behind(self.log_odds), self.in_order, dropout
         )
-        log_probs = self.targets.log_probs(outputs, training=torch.is_grad_enabled())
-        return behind(self.counted.losses(ahead(log_probs)))
+        log_probs = self.targets.log_probs(ahead(outputs), training=torch.is_grad_enabled())
+        return behind(self.counted.losses(log_probs))
 
 
 class SeparateObjective(OrderlessObjective, ColumnwiseObjective):

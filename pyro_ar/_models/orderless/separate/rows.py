@@ -36,7 +36,9 @@ class RowAxis(NamedTuple):
     def gathered_affine(
         self, x: Tensor, sources: np.ndarray, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        """``gathered_product``, plus any bias (..., M, B, O)."""
+        """``gathered_product``, plus any bias (..., M, B, O), in the dtype of ``x``."""
+        weight = weight.to(x.dtype)
+        bias = None if bias is None else bias.to(x.dtype)
         if bias is None or bias.dim() == 3 or not self.flat:
             return gathered_product(weight, x, sources, bias)
         return gathered_product(weight, x, sources) + self.last(bias, 3)  # it differs by row

@@ -1,6 +1,5 @@
 """The shared network: one deep net predicts every column (Uria, Murray and Larochelle, 2014)."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
@@ -66,7 +65,7 @@ class SharedChain(OrderlessChain):
 
     def rounded(self) -> Self:
         """A mixture's locations need more than bfloat16's three digits, and logits do not."""
-        new = copy.copy(super().rounded())
+        new = super().rounded()
         suits = self.like.dtype == torch.float32 and self.like.is_cpu and not self.schema.any_scaled
         new.in_bfloat16 = suits and self.hidden_bias.shape[-1] >= BFLOAT16_WIDTH and has_bfloat16()
         return new
@@ -83,7 +82,7 @@ class SharedChain(OrderlessChain):
         return self._features(self.read(self.overruled(x), shown)).mean(-2)
 
     def read(self, x: Tensor, shown: Tensor) -> SharedState:
-        total = self.hidden_bias + self._embed(x, shown, self.columns())
+        total = self.lowered(self.hidden_bias) + self._embed(x, shown, self.columns())
         return SharedState(total, self.normals(x, shown), x.where(shown, math.nan), shown)
 
     def read_also(self, state: SharedState, cell: Tensor, new: Tensor, column: int) -> SharedState:
@@ -147,5 +146,6 @@ class SharedChain(OrderlessChain):
         return Predicted(columns.schema, outputs, units, copied)
 
     def _affine(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = linear(x.bfloat16(), weight.bfloat16()) if self.in_bfloat16 else linear(x, weight)
-        return product if bias is None else bias + product
+        x = x.bfloat16() if self.in_bfloat16 else x
+        product = linear(x, weight.to(x.dtype))
+        return product if bias is None else self.lowered(bias) + product
