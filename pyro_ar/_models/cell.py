@@ -62,15 +62,13 @@ class CellDistribution(TorchDistribution):
         super().__init__(batch_shape)
 
     def startable(self, centred: constraints.Constraint) -> Self:
-        """A continuous site as Pyro's ``init_to_*`` strategies should see it, if one is running.
+        """A continuous site as Pyro's ``init_to_*`` strategies should see it.
 
         NUTS takes the shape of a latent from a run in which the labels are already enumerated, and
         would move a separate number for each combination of them. So the batch shape and the draws
         leave those dimensions out, while ``log_prob`` keeps them. The start is chosen in the
         coordinates of ``centred``, whatever the site's own support.
         """
-        if self._variable.discrete or not handlers.starting():
-            return self
         new = copy.copy(self)
         new._start_support = centred
         if enumerated := handlers.enumerated_dims(self.batch_shape):

@@ -66,7 +66,8 @@ class RowSites:
         terms = Cached(functools.partial(self.terms, cells))
         one_pass = self._is_one_pass(cells, conditionals)
         for column, conditional in conditionals.items():
-            conditional.settle(cells[column], (lambda k=column: terms()(k)) if one_pass else None)
+            in_row = functools.partial(_term_of, terms, column)
+            conditional.settle(cells[column], in_row if one_pass else None)
         return {name: cells[column] for column, name in enumerate(self.names)}
 
     def conditional(self, column: int, earlier: ByColumn) -> Drawable:
@@ -93,7 +94,17 @@ class RowSites:
 
     def distribution(self, column: int, conditional: Deferred) -> TorchDistribution:
         """The distribution of a column's cell, at its own site or where it is observed."""
-        return self._site(column, conditional, conditional.shape)
+        return self.site(column, conditional, conditional.shape, self.support(column))
+
+    def site(
+        self, column: int, conditional: Drawable, shape: torch.Size, support: constraints.Constraint
+    ) -> CellDistribution:
+        """A conditional as the distribution of a site."""
+        variable = self.variables[column]
+        site = CellDistribution(self.label(column), variable, conditional, shape, support)
+        if variable.discrete or not handlers.starting():
+            return site
+        return site.startable(self.start(column, site))
 
     def needs_helpers(self, column: int) -> bool:
         """Whether a cell that no row knows is made of helper sites."""
@@ -107,13 +118,13 @@ class RowSites:
         self, column: int, conditional: Drawable, shape: torch.Size, holes: Tensor | None
     ) -> Tensor:
         """Run the site ``<name>_unobserved``, which follows ``conditional`` in any ``holes``."""
+        support = self.support(column)
         if holes is not None:
             shape = checks.broadcast(f"{self.label(column)} and its obs", shape, holes.shape)
             units = self.units.column(column)
-            like = conditional.like
-            padding = pseudo_prior(self.variables[column], self.support(column), units, like)
+            padding = pseudo_prior(self.variables[column], support, units, conditional.like)
             conditional = Padded(conditional, holes, padding)
-        site = self._site(column, conditional, shape)
+        site = self.site(column, conditional, shape, support)
         value = sample_in_holes(self.helper_name(column, "unobserved"), site, holes)
         return as_number(self.label(column), value, conditional.like)
 
@@ -187,12 +198,6 @@ class RowSites:
         # A model that cannot predict one column passes over all of them for each site.
         repeated = 0 if self._predicts else sum(own.shape.numel() for own in conditionals.values())
         return rows <= repeated + (0 if runtime.is_transformed() else FEW_ROWS)  # vmap hides some
-
-    def _site(self, column: int, conditional: Drawable, shape: torch.Size) -> CellDistribution:
-        support = self.support(column)
-        variable = self.variables[column]
-        site = CellDistribution(self.label(column), variable, conditional, shape, support)
-        return site.startable(self.start(column, site)) if handlers.starting() else site
 
     def _is_conditioned(self, column: int, site: TorchDistribution) -> bool:
         """Whether ``pyro.condition`` observes the cell.
@@ -268,6 +273,10 @@ def sample_in_holes(name: str, site: TorchDistribution, holes: Tensor | None) ->
     """A latent site, whose ``infer["holes"]`` tells inference in which rows it matters."""
     infer: Any = {} if holes is None else {"holes": holes}
     return pyro.sample(name, site, infer=infer)
+
+
+def _term_of(terms: Cached, column: int) -> Tensor:
+    return terms()(column)
 
 
 def _deterministic(name: str, cell: Tensor) -> Tensor:

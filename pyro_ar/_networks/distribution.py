@@ -17,7 +17,7 @@ from .. import _checks as checks
 from .._evidence import Evidence
 from .._inference.posterior import posterior
 from .._models.base import Autoregressive, from_chain
-from .._models.cell import CellDistribution, cell_value
+from .._models.cell import cell_value
 from .._models.deferred import Deferred
 from .._models.sites import RowSites
 from .._models.supports import Standardized
@@ -40,8 +40,7 @@ class NetworkSites(RowSites):
         variable = self.variables[column]
         countless = variable.discrete and variable.states is None
         support = self.support(column) if countless else variable.support
-        site = CellDistribution(self.label(column), variable, conditional, shape, support)
-        return site.startable(self.support(column))
+        return self.site(column, conditional, shape, support)
 
     def support(self, column: int) -> constraints.Constraint:
         node = self._node(column)

@@ -26,7 +26,8 @@ from .._variables import Noise, Nominal, Units, Variable
 from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
-from .._variables.quantised.smoothed import NumberLine, PointMass, WithPoints, smoothed, unrounded
+from .._variables.quantised.number_line import NumberLine, unrounded
+from .._variables.quantised.smoothed import PointMass, WithPoints, smoothed
 from .columns.column import TableColumn
 from .reading.layout import Layout
 from .reading.rounding import constant_numbers
@@ -160,7 +161,7 @@ class TableSites(RowSites):
         return self.lines[column].snapped(value)[0] if column in self.lines else value
 
     def _adapted(self, column: int, conditional: Any, cells: ByColumn) -> Drawable:
-        """The twin's conditional as the column's site has it."""
+        """The frozen copy's conditional as the column's site has it."""
         if column in self.lines:
             copies = {source: self._copy(source, cells[source]) for source in self._sources(column)}
             return smoothed(self.lines[column], conditional, copies)
