@@ -98,6 +98,7 @@ def test_condition_weighs_as_obs_does_under_any_scope(table, seen):
     assert_close(weighed(model, 50)[1], expected)
 
 
+@pytest.mark.slow
 def test_an_observed_copy_tells_about_its_source_as_it_does_in_the_table(table):
     row, log_weights = weighed(lambda: table.sample_sites({"paid": 50.0}), 20_000)
     found = log_weights.softmax(0) @ ((row["billed"] - 50).abs() < 1).double()
@@ -243,6 +244,7 @@ def saved_guide(kind):
 RENAMED = {"paid": "paid_unobserved", "refund": "refund_unobserved"}
 
 
+@pytest.mark.slow
 def test_an_auto_nade_from_an_earlier_release_draws_the_same_cells():
     model, state, moments = saved_guide("nade")
     guide = ar.AutoNADE(model, hidden=3)
