@@ -7,8 +7,8 @@ in the other. Within one sample, the copies that resampling leaves would pass fo
 import itertools
 import math
 
+import scipy
 import torch
-from scipy.spatial import cKDTree
 from torch import Tensor
 from torch.special import digamma
 
@@ -85,7 +85,8 @@ def _kraskov(points: Tensor, others: Tensor) -> float:
 
 def _distance_to_neighbour(points: Tensor, others: Tensor) -> Tensor:
     """In the maximum norm, from each of some points (n, C) to the k-th nearest of the others."""
-    distances, _ = cKDTree(others.numpy()).query(points.numpy(), k=[NEIGHBOURS], p=math.inf)
+    tree = scipy.spatial.cKDTree(others.numpy())  # SciPy loads the submodule only now
+    distances, _ = tree.query(points.numpy(), k=[NEIGHBOURS], p=math.inf)
     return torch.from_numpy(distances[:, 0])
 
 
