@@ -172,7 +172,8 @@ def test_importing_changes_no_global_state_and_loads_nothing_heavy():
                     list(pyro.get_param_store().keys()))
         before = state()
         import pyro_ar
-        assert state() == before and not {"numba", "pandas", "sklearn", "pgmpy"} & set(sys.modules)
+        heavy = {"numba", "pandas", "sklearn", "pgmpy", "scipy.special", "scipy.spatial"}
+        assert state() == before and not heavy & set(sys.modules)
     """)
 
 
