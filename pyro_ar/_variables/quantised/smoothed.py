@@ -28,8 +28,8 @@ class Smoothed(NamedTuple):
 
     line: NumberLine
     units: Units  # (...)
-    components: Components  # (2, C, ...), with each weight divided by its mass within the range
-    whole: Interval  # (2, 1, ...), the range on both scales
+    components: Components  # (2, C, ...), linear and ranked
+    whole: Interval  # (2, 1, ...), the range on both scales, to which they are cut
     heap_weights: Tensor  # (J, ...), logs
 
     @property
@@ -46,23 +46,25 @@ class Smoothed(NamedTuple):
         return self.line.window(x[(None,) * (self.like.dim() - x.dim())])
 
     def log_mass(self, window: Window) -> Tensor:
+        """The components are worked out in float32, as in a table's own scores."""
         added = (None,) * (window.x.dim() - self.like.dim())
-        components = Components(*(part[:, :, *added] for part in self.components))
-        interval = components.measure(window.bins.on_both_scales(self.units, window.x.dtype))
-        log_masses = (components.log_weights + LOGISTIC.log_mass(interval)).flatten(0, 1)
+        components = Components(*(part[:, :, *added].float() for part in self.components))
+        whole = Interval(*(end[:, :, *added].float() for end in self.whole))
+        interval = window.bins.on_both_scales(self.units, torch.float32)
+        inside, within = (LOGISTIC.log_mass(components.measure(own)) for own in (interval, whole))
+        log_masses = (components.log_weights - within + inside).flatten(0, 1)
         if self.line.heaped:
-            heaps, within = self._heaps(window.x)
+            heaps, ranges = self._heaps(window.x)
             shares = window.log_share(heaps.locations, heaps.scales, window.is_value)
-            shares = shares - LOGISTIC.log_mass(within).where(~window.is_value, 0)
+            shares = shares - LOGISTIC.log_mass(ranges).where(~window.is_value, 0)
             log_masses = torch.cat([log_masses, self.heap_weights[:, *added] + shares])
-        return log_masses.logsumexp(0)
+        return log_masses.logsumexp(0).to(window.x.dtype)
 
     def draw(self, uniforms: Uniforms) -> Tensor:
         # Each component is a logistic within an interval: the linear, the ranked, and the heaps.
         within = self.components.measure(self.whole)
-        log_weights = self.components.log_weights + LOGISTIC.log_mass(within)
         heaps, heap_ranges = self._heaps(self.like)
-        own = log_weights, *self.components[1:], *within
+        own = *self.components, *within
         of_heaps = self.heap_weights, *heaps[1:], *heap_ranges
         log_weights, *parts = (
             torch.cat([a.flatten(0, 1), b.expand_as(self.heap_weights)]).movedim(0, -1)
@@ -151,8 +153,7 @@ def smoothed(
     if points:
         share = torch.cat([own.components.log_weights.flatten(0, 1), heap_weights])
         share = share.logsumexp(0)
-    components = own.truncated().components
-    components = components._replace(log_weights=components.log_weights - share)
+    components = own.components._replace(log_weights=own.components.log_weights - share)
     number = Smoothed(line, conditional.units, components, own.whole, heap_weights - share)
     if not points:
         return number
