@@ -18,6 +18,8 @@ from ..reading.layout import Layout
 from .engines import Inference
 from .questions import Question
 
+LEVELS = 8  # quantiles of a row, whose search takes about as much memory as the row itself
+
 
 class Answers:
     """Rows (N, D) come and go as NumPy arrays, with NaN in their unknown cells."""
@@ -76,7 +78,8 @@ class Answers:
     def summary(self, question: Question, column: int, levels: Sequence[float]) -> pd.DataFrame:
         """One column's distribution, with a row for each of the question's."""
         parts = []
-        for _, cells in self._parts(question.evidence):
+        copies = 1 + len(levels) // LEVELS
+        for _, cells in self._parts(question.evidence, copies):
             marginal = self.engine.marginal(cells, column, careful=question.index is None)
             parts.append(self.columns[column].summary(marginal, levels))
         return pd.concat(parts)

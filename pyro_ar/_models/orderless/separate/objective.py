@@ -21,6 +21,7 @@ from ..network import Dropout
 from ..objective import MAX_EPOCHS, Counted, OrderlessObjective, dropping, held_out_copies
 from ..predicted import Targets
 from .chain import SeparateChain
+from .rows import rows_of
 
 GROUP_LASSO = 0.018  # over the root of the rows, for each row; more shrinks real effects too
 
@@ -52,9 +53,6 @@ class Examples(NamedTuple):
         counted = Counted.of(chain, cells, filled, torch.ones_like(x))
         rest = (ahead(part.unsqueeze(-2)).contiguous() for part in (features, log_odds, *counted))
         return cls(in_order, next(rest), next(rest), targets, Counted(*rest))
-
-    def between(self, start: int, stop: int) -> "Examples":
-        return mapped(lambda tensor: tensor[..., start:stop], self)
 
     def dealt_to(self, members: int) -> "Examples":
         """With an equal run of the rows for each member."""
@@ -170,7 +168,7 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
             examples = Examples.of(chain, cells, fill_regions(chain, cells, noise), in_order, noise)
             stops = itertools.accumulate(len(batches[k].cells) for k in places)
             for k, stop in zip(places, stops, strict=True):
-                own = examples.between(stop - len(batches[k].cells), stop)
+                own = rows_of(examples, slice(stop - len(batches[k].cells), stop))
                 batches[k] = batches[k]._replace(prepared=own)
         return batches
 

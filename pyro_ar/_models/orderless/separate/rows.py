@@ -1,13 +1,21 @@
 """How rows lie in memory inside the separate networks, whose layers are too narrow for torch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...._scan.product import gathered_product
+from ...._tensors import mapped
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+def rows_of(record: Record, rows: slice) -> Record:
+    """Some rows of named tuples whose tensors all end in them."""
+    return mapped(lambda tensor: tensor[..., rows], record)
 
 
 class RowAxis(NamedTuple):
