@@ -22,6 +22,8 @@ def upgrade(version: int, name: str, config: Config) -> tuple[str, Config]:
     """Today's class name and arguments for an object in a file of some version."""
     if version == 1 and name == "Quantity":
         return "Quantised", _quantised(config)
+    if version == 1 and name == "OrderlessNADEModule" and _has_steps(config["variables"]):
+        return "TableModule", config
     if version == 1 and name == "TableDensity":
         return name, _table(**config)
     return name, config
@@ -34,6 +36,12 @@ def upgrade_guide(
     start = state.get(f"{prefix}start_loc_unconstrained")
     if start is not None and "cholesky" in shapes:
         state.setdefault(f"{prefix}cholesky_unconstrained", start.new_zeros(shapes["cholesky"]))
+
+
+def _has_steps(variables: Sequence[Variable]) -> bool:
+    """Whether a row has both a rounded quantised column and a discrete one."""
+    rounded = any(variable.resolution and not variable.discrete for variable in variables)
+    return rounded and any(variable.discrete for variable in variables)
 
 
 def _quantised(config: Config) -> Config:
