@@ -2,10 +2,12 @@
 
 import ast
 import importlib.util
+import re
 from collections import Counter
 from pathlib import Path
 
 import pyro_ar
+from pyro_ar._models.any_order import AnyOrderChain
 from pyro_ar._models.orderless.separate.chain import SeparateChain
 from pyro_ar._models.orderless.shared.chain import SharedChain
 
@@ -93,9 +95,12 @@ def test_tables_are_a_client_of_the_models():
     assert {b[2] for b in used if b[1] == "orderless"} == {"MAX_SEPARATE", "OrderlessNADEModule"}
     inner = {*SeparateChain.event_dims, *SharedChain.event_dims, "layers", "one"}
     inner -= {"loc", "scale", "evidence"}  # which frames and questions have too
-    for path in (ROOT / "_tables").rglob("*.py"):
+    methods = {*dir(SeparateChain), *dir(SharedChain)} - {*dir(AnyOrderChain)}
+    for path in [*(ROOT / "_tables").rglob("*.py"), ROOT / "_inference" / "any_order.py"]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
+                of_a_chain = re.search(r"chain(s\[0\]|\.rounded\(\))?$", ast.unparse(node.value))
+                assert not (of_a_chain and node.attr in methods), (path.name, node.attr)
                 assert node.attr not in inner, (path.name, node.attr)
                 assert not (isinstance(node.ctx, ast.Store) and "chain" in ast.unparse(node.value))
 
