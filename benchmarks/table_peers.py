@@ -1,4 +1,4 @@
-"""The usual tools for tables, written from their papers over scikit-learn's trees."""
+"""The usual tools for tables, mostly written from their papers over scikit-learn's trees."""
 
 import numpy as np
 import pandas as pd
@@ -64,6 +64,17 @@ def miss_forest(df: pd.DataFrame) -> pd.DataFrame:
     for name in df.columns[labelled]:
         filled[name] = pd.factorize(df[name], sort=True)[1][filled[name].astype(int)]
     return filled
+
+
+def mice_forest(df: pd.DataFrame) -> pd.DataFrame:
+    """Five rounds of miceforest, with its predictions in the holes: its draws have more error."""
+    import miceforest  # which nothing else here needs
+
+    labels = {name: "category" for name in df if is_label(df[name])}
+    plain = df.astype(labels).set_axis([f"c{k}" for k in range(df.shape[1])], axis=1)
+    kernel = miceforest.ImputationKernel(plain, mean_match_candidates=0, random_state=0)
+    kernel.mice(5)
+    return kernel.complete_data().set_axis(df.columns, axis=1)
 
 
 def svd_impute(x: np.ndarray, rank: int) -> np.ndarray:

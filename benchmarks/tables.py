@@ -1,7 +1,6 @@
 """TableDensity's synthetic rows, imputations and anomaly scores, beside the usual tools."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from table_peers import (
     coded,
     is_label,
     label_probabilities,
+    mice_forest,
     miss_forest,
     neighbour_distance,
     number_quantiles,
@@ -31,12 +31,6 @@ ANOMALIES = (
     *("2_annthyroid", "4_breastw", "7_Cardiotocography", "18_Ionosphere", "20_letter"),
     *("23_mammography", "28_pendigits", "29_Pima", "30_satellite", "44_Wilt"),
 )
-
-
-def in_cpu_seconds(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-    """A result, and the processor time that it took over all threads."""
-    start = time.process_time()
-    return function(*args), time.process_time() - start
 
 
 def read_adult(data: Data) -> pd.DataFrame:
@@ -113,7 +107,7 @@ def synthetic(data: Data, names: Sequence[str] = LARGE, count: int = 20_000) -> 
     for name in names:
         train, test = split(read(data, name))
         train = train[:count]
-        table, seconds = in_cpu_seconds(ar.TableDensity(random_state=0).fit, train)
+        table = ar.TableDensity(random_state=0).fit(train)
         ours = table.sample(max(len(train), len(test)))
         cart = sequential_cart(train, len(ours), np.random.default_rng(0))
         rows.append(
@@ -126,7 +120,6 @@ def synthetic(data: Data, names: Sequence[str] = LARGE, count: int = 20_000) -> 
                 "Classifier AUC: ours, CART, real": listed(
                     classifier_auc(df, test) for df in (ours, cart, train)
                 ),
-                "Fit": f"{seconds:.0f} s",
             }
         )
     show(f"Synthetic rows from at most {count:,}", rows)
@@ -171,17 +164,15 @@ def impute_small(data: Data, names: Sequence[str] = SMALL) -> None:
     for name in names:
         truth = read(data, name)[:1000]
         holed = with_holes(truth, np.random.default_rng(0))
-        (table, filled), seconds = in_cpu_seconds(impute, holed)
-        peer, peer_seconds = in_cpu_seconds(miss_forest, holed)
-        ours = with_means(table, filled, holed)
-        rmse, accuracy = zip(errors(ours, holed, truth), errors(peer, holed, truth), strict=True)
+        table, filled = impute(holed)
+        found = with_means(table, filled, holed), miss_forest(holed), mice_forest(holed)
+        rmse, accuracy = zip(*(errors(df, holed, truth) for df in found), strict=True)
         rows.append(
             {
                 "Data": name,
-                "RMSE: ours, missForest": listed(rmse),
+                "RMSE: ours, missForest, miceforest": listed(rmse),
                 "RMSE of `impute`": listed(errors(filled, holed, truth)[:1]),
-                "Label accuracy: ours, missForest": listed(accuracy),
-                "Seconds: ours, missForest": f"{seconds:.0f}, {peer_seconds:.0f}",
+                "Label accuracy, likewise": listed(accuracy),
             }
         )
     show("Filling 20% holes", rows)
@@ -193,10 +184,10 @@ def wide(data: Data) -> None:
     x = rng.normal(size=(300, 5)) @ rng.normal(size=(5, 200)) + 0.5 * rng.normal(size=(300, 200))
     truth = pd.DataFrame(x)
     holed = with_holes(truth, rng)
-    table, seconds = in_cpu_seconds(ar.TableDensity(random_state=0).fit, holed)
+    table = ar.TableDensity(random_state=0).fit(holed)
     filled = table.impute(holed), pd.DataFrame(svd_impute(holed.to_numpy(), rank=5))
     rmse = listed(errors(df, holed, truth)[0] for df in filled)
-    show("A wide table", [{"RMSE: ours, SVD of the true rank": rmse, "Fit": f"{seconds:.0f} s"}])
+    show("A wide table", [{"RMSE: ours, SVD of the true rank": rmse}])
 
 
 def column_scores(train: pd.DataFrame, test: pd.DataFrame) -> dict[str, str]:

@@ -1,0 +1,81 @@
+"""How long a table's calls take. It uses public names alone, so it runs on any release."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from common import Data, main, show, timed
+from table_peers import mice_forest, sequential_cart
+from tables import impute, read, with_holes
+
+import pyro_ar as ar
+
+README_COLUMNS = ["species", "sex", "bill_length_mm", "body_mass_g"]
+
+
+def fit(df: pd.DataFrame, **options: Any) -> ar.TableDensity:
+    return ar.TableDensity(random_state=0, **options).fit(df)
+
+
+def seconds(work: Callable[[], Any], repeats: int = 1) -> str:
+    return f"{statistics.median(timed(work)[1] for _ in range(repeats)):.3g}"
+
+
+def holed(data: Data, name: str) -> pd.DataFrame:
+    return with_holes(read(data, name)[:1000], np.random.default_rng(0))
+
+
+def fits(data: Data) -> None:
+    penguins = pd.read_csv(data.file("tables/penguins.csv"))[README_COLUMNS]
+    fit(penguins, epochs=1).impute(penguins)  # which loads the kernels
+    magic, default = (holed(data, name) for name in ("magic", "default"))
+    many = read(data, "magic")[:14_000]
+    works = {
+        "The README's fit": lambda: fit(penguins),
+        "Fit and fill 1,000 rows of magic": lambda: impute(magic),
+        "Fit and fill 1,000 rows of default": lambda: impute(default),
+        "Fit 14,000 rows of magic": lambda: fit(many),
+    }
+    show("Fits", [{"Work": name, "Seconds": seconds(work)} for name, work in works.items()])
+
+
+def questions(data: Data) -> None:
+    """A short fit answers as fast as a whole one."""
+    df = read(data, "default")
+    table = fit(df[:1000], epochs=2)
+    holes = with_holes(df, np.random.default_rng(0))
+    table.impute(holes[:10])
+    works = {
+        "`score_samples`": lambda: table.score_samples(df),
+        "`query` of `AGE`": lambda: table.query("AGE", df),
+        "`impute`, with 20% holes": lambda: table.impute(holes),
+        "`score_samples`, with those holes": lambda: table.score_samples(holes),
+        '`explain(against="others")`': lambda: table.explain(df, against="others"),
+        "100,000 synthetic rows": lambda: table.sample(100_000),
+        "Five completions of 5,000 rows": lambda: table.sample(5, holes[:5000]),
+    }
+    rows = [{"Work": name, "Seconds": seconds(work)} for name, work in works.items()]
+    small = {
+        "One `query`, given one cell": lambda: table.query("AGE", {"SEX": 1}),
+        "One row's score": lambda: table.score_samples(df[:1]),
+    }
+    rows += [{"Work": name, "Seconds": seconds(work, 25)} for name, work in small.items()]
+    show("30,000 rows of default, fitted to 1,000", rows)
+
+
+def peers(data: Data) -> None:
+    magic, default = (holed(data, name) for name in ("magic", "default"))
+    train = read(data, "default")[:1000]
+    mice_forest(magic[:100])
+    works = {
+        "miceforest on magic": lambda: mice_forest(magic),
+        "miceforest on default": lambda: mice_forest(default),
+        "CART, 100,000 rows": lambda: sequential_cart(train, 100_000, np.random.default_rng(0)),
+    }
+    show("Peers", [{"Work": name, "Seconds": seconds(work)} for name, work in works.items()])
+
+
+if __name__ == "__main__":
+    main(__doc__, fits, questions, peers)
