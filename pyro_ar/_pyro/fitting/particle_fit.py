@@ -25,6 +25,8 @@ MAX_SUBSAMPLES = 16  # that each score of a particle sums over
 STARTS = (0.05, 1.0, 0.2)
 CLOSE = 1.0  # nats of divergence from the particles, below which no further start is tried
 POLISH_STEPS = 300  # after maximum likelihood, little is left to gain
+BRIEF_STEPS = 100  # and next to nothing, within
+VERY_CLOSE = 0.05  # nats
 POLISH_RATE = 0.001  # low, since the guide is nearly right
 TRAINING_RATE = 0.01  # where the ELBO has more to do than polish
 POLISH_DRAWS = 64  # in a step
@@ -80,7 +82,7 @@ class _Fitter:
             keep_if_best()
             if least < CLOSE or chains.shape[-1] > MANY_COLUMNS:  # which are never close
                 break
-        schedule = Schedule(POLISH_RATE, steps or POLISH_STEPS)
+        schedule = Schedule(POLISH_RATE, steps or (POLISH_STEPS if least > VERY_CLOSE else BRIEF_STEPS))
         losses, _ = self._descend(schedule, list(self.row.parameters()), MAX_SUBSAMPLES)
         keep_if_best()
 
