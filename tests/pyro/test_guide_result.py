@@ -85,6 +85,17 @@ def test_a_later_fit_and_a_cleared_store_do_not_change_the_draws():
     assert all(own.item() == pytest.approx(50, abs=2) for own in first.sample(1).values())
 
 
+def test_a_guide_that_branches_is_judged_but_gives_no_stacked_draws():
+    def program():
+        if pyro.sample("coin", dist.Bernoulli(0.5)):
+            pyro.sample("z", dist.Normal(0.0, 1.0))
+
+    result = judged(program, program)
+    assert result.log_evidence == pytest.approx(0, abs=1e-6)
+    with pytest.raises(ValueError, match="change between runs"):
+        result.sample(1)
+
+
 def test_a_pickled_result_keeps_its_figures_and_says_that_it_cannot_draw():
     result = judged(level_model, fixed_guide(MEAN, DEVIATION))
     other = pickle.loads(pickle.dumps(result))

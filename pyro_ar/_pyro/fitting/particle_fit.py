@@ -82,7 +82,9 @@ class _Fitter:
             keep_if_best()
             if least < CLOSE or chains.shape[-1] > MANY_COLUMNS:  # which are never close
                 break
-        schedule = Schedule(POLISH_RATE, steps or (POLISH_STEPS if least > VERY_CLOSE else BRIEF_STEPS))
+        schedule = Schedule(
+            POLISH_RATE, steps or (POLISH_STEPS if least > VERY_CLOSE else BRIEF_STEPS)
+        )
         losses, _ = self._descend(schedule, list(self.row.parameters()), MAX_SUBSAMPLES)
         keep_if_best()
 

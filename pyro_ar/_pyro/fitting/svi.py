@@ -62,7 +62,7 @@ def fit_by_svi(problem: Problem, steps: int | None, progress: bool) -> Trained:
     draws = sampler.draw(sampler.judged_draws) if sampler.has_weights else Draws({}, None)
     if draws.log_weights is not None and not sampler.model_has_parameters:
         converged = converged or are_trusted(draws.log_weights)
-    return Trained(losses, draws, sampler.draw, converged)
+    return Trained(losses, draws, sampler.draw_stacked, converged)
 
 
 def _power_at(step: int, warm_up: int) -> float:
@@ -126,6 +126,7 @@ class _GuideSampler:
         self.seen = alone.latest.indices
         self.ranks = {site["name"]: site["value"].dim() for site in _latents(run)}
         self.model_has_parameters = run.model_has_parameters
+        self.branches = False  # whether its sites have been seen to change
         self.judged_draws = SLOW_DRAWS if nesting is None else DRAWS
 
         runs = covering_size(self.seen) * self.judged_draws / self.elbo.num_particles
@@ -137,17 +138,22 @@ class _GuideSampler:
     @torch.no_grad()
     def draw(self, count: int) -> Draws:
         rounds = [self._round() for _ in range(math.ceil(count / self.elbo.num_particles))]
-        # A guide that branches has no shape for the sites that only some of its runs reach.
-        shapes = {name: value.shape for name, value in rounds[0][0].items()}
-        kept = [
-            name
-            for name, shape in shapes.items()
-            if all(name in values and values[name].shape == shape for values, _ in rounds)
-        ]
-        values = joined([{name: own[name] for name in kept} for own, _ in rounds])
+        shapes = [{name: value.shape for name, value in own.items()} for own, _ in rounds]
+        self.branches |= any(own != shapes[0] for own in shapes)
+        values = {} if self.branches else joined([own for own, _ in rounds])
         log_weights = torch.cat([own for _, own in rounds])[:count]
         log_weights = log_weights.masked_fill(log_weights.isnan(), -math.inf)
         return Draws(selected(values, slice(count)), log_weights if self.has_weights else None)
+
+    def draw_stacked(self, count: int) -> Draws:
+        """``draw``, for a caller who needs the values."""
+        draws = self.draw(count)
+        if self.branches:
+            raise ValueError(
+                "the guide's sites or their shapes change between runs, so its draws cannot be "
+                "stacked; call the guide for one draw at a time"
+            )
+        return draws
 
     def _round(self) -> tuple[Tensors, Tensor]:
         """The values and the log-weights of one run's particles."""

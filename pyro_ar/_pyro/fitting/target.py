@@ -79,7 +79,7 @@ class ModelTarget(Target):
         require_guided(trace, values)
         self.terms = sum(site["log_prob"].numel() for site in sample_sites(trace))
         self.chunk = chunk_size(self.terms)
-        self.scorer = self._fastest_scorer(rows)
+        self.scorer = self._fastest_scorer(rows, trace)
         self.is_batched = self.scorer != self._one_by_one
         self.power = 0.0
         self.hamiltonians = self._hamiltonians(rows)
@@ -138,15 +138,25 @@ class ModelTarget(Target):
                 scores.append(subsample.weight * scorer(rows))
         return torch.stack(scores).sum(0)
 
-    def _fastest_scorer(self, rows: Tensor) -> Scorer:
-        try:
-            with pyro.validation_enabled(False):
-                self._over_subsamples(self._by_vmap, rows)
-        except Exception:  # as when the model branches on a latent, or writes into a tensor
+    def _fastest_scorer(self, rows: Tensor, trace: Trace) -> Scorer:
+        """vmap comes first, but it shuts out the kernels of this library's distributions."""
+
+        def fits_vmap() -> bool:
+            try:
+                with pyro.validation_enabled(False):
+                    self._over_subsamples(self._by_vmap, rows)
+            except Exception:  # as when the model branches on a latent, or writes into a tensor
+                return False
+            return True
+
+        def fits_a_plate() -> bool:
             summing = SumOut(self.plate_nesting + 1, self.layout.sites)(self.model)
-            fits_a_plate = broadcasts(summing, self.plate_nesting, rows.device)
-            return self._in_a_plate if fits_a_plate else self._one_by_one
-        return self._by_vmap
+            return broadcasts(summing, self.plate_nesting, rows.device)
+
+        ways = [(fits_vmap, self._by_vmap), (fits_a_plate, self._in_a_plate)]
+        if any(_is_ours(site["fn"]) for site in sample_sites(trace)):
+            ways.reverse()
+        return next((scorer for fits, scorer in ways if fits()), self._one_by_one)
 
     def _by_vmap(self, rows: Tensor) -> Tensor:
         return by_vmap(lambda row: self._run(row, 1, self.plate_nesting)[0], rows)
@@ -190,6 +200,12 @@ class ModelTarget(Target):
                 trace.nodes[site.name]["mask"] = None
         trace.compute_log_prob()
         return trace
+
+
+def _is_ours(distribution: Any) -> bool:
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    return type(distribution).__module__.startswith("pyro_ar.")
 
 
 def _is_improper(site: Any) -> bool:
