@@ -1,7 +1,9 @@
 """The recurrent NADE on music, on simulated series whose truth is known, and on real series."""
 
+import itertools
 import math
 import time
+import warnings
 
 import numpy as np
 import scipy.io
@@ -10,6 +12,8 @@ import torch
 from common import SPLITS, hide, main, show
 from scipy import stats
 from statsmodels.tsa.ar_model import ar_select_order
+from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+from statsmodels.tsa.vector_ar.vecm import VECM
 from torch.distributions import Normal
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,7 +26,7 @@ def fitted(module, data, **options):
     """The CPU seconds that ``fit`` takes."""
     start = time.process_time()
     ar.fit(module, data, progress=False, **options)
-    return round(time.process_time() - start)
+    return round(time.process_time() - start, 1)
 
 
 @torch.no_grad()
@@ -124,28 +128,104 @@ def jumps(_):
     show("jumps", [{"excess, given a history": f"{excess:.3f}", "CPU s": seconds}])
 
 
+COUPLING = np.array([[0.8, 0.15], [-0.2, 0.7]])
+SHOCKS = np.array([[1.0, 0.8], [0.8, 1.0]])
+
+
+def coupled(steps):
+    """Two series (steps, 2), each of which follows both, with correlated shocks."""
+    x = torch.randn(steps + 100, 2).double() @ torch.tensor(np.linalg.cholesky(SHOCKS)).T
+    for t in range(1, len(x)):
+        x[t] += torch.tensor(COUPLING) @ x[t - 1]
+    return x[100:].float()
+
+
+def kalman_smoother(x):
+    """The mean and the deviation (steps, 2) of each cell, under the true parameters."""
+    matrices = {"transition": COUPLING, "state_cov": SHOCKS, "design": np.eye(2)}
+    smoother = KalmanSmoother(2, 2, selection=np.eye(2), **matrices)
+    smoother.bind(x.double().numpy())
+    smoother.initialize_stationary()
+    found = smoother.smooth()
+    variance = found.smoothed_state_cov.diagonal().clip(min=0)
+    return torch.tensor(found.smoothed_state.T), torch.tensor(variance).sqrt()
+
+
+def filling(_):
+    """One series of 2,000 steps with 20% holes is fitted, and its own holes are then filled."""
+    torch.manual_seed(0)
+    x = coupled(2000)
+    holed = hide(x, 0.2)
+    holes = holed.isnan()
+    module = ar.SequenceModule([ar.Real()] * 2)
+    fitted(module, holed)
+    with warnings.catch_warnings(action="ignore"):  # of the worst hole's ess, which is shown
+        p = ar.posterior(module(len(x)), holed, progress=False)
+    print(f"The effective sample size of the worst hole is {p.ess:.0f}")
+    mean, deviation = kalman_smoother(holed)
+    answers = {
+        "posterior": (p.mean, *p.sample((1000,)).quantile(torch.tensor([0.05, 0.95]), 0)),
+        "Kalman smoother": (mean, mean - 1.645 * deviation, mean + 1.645 * deviation),
+    }
+    rows = []
+    for name, (guess, low, high) in answers.items():
+        error = (guess - x)[holes].square().mean().sqrt()
+        covered = ((low < x) & (x < high))[holes].float().mean()
+        rows.append({"method": name, "RMSE": f"{error:.3f}", "coverage": f"{covered:.1%}"})
+    show(f"{int(holes.sum())} holes in two coupled series", rows)
+
+
+def cost_of_holes(_):
+    """The time of a fit with 20% holes, beside that of the same series without them."""
+    sets = {"300 short series": ragged(autoregression(300, 50, 0.8)), "one long": [coupled(2000)]}
+    for name, series in sets.items():
+        row = {}
+        for missing in (0, 0.2):
+            holed = [hide(x, missing) for x in series]
+            module = ar.SequenceModule([ar.Real()] * holed[0].shape[1])
+            row[f"{missing:.0%} holes"] = fitted(module, [x for x in holed if not x.isnan().all()])
+        show(f"{name}: CPU seconds", [row])
+
+
 def real(_):
     """Each model is fitted to the first four fifths, and predicts each later step from the past."""
     macro = sm.datasets.macrodata.load_pandas().data
+    pacific = sm.datasets.elnino.load_pandas().data.drop(columns="YEAR")
     sets = {
         "macrodata": 100 * np.log(macro[["realgdp", "realcons", "realinv"]].to_numpy()),
-        "elnino": sm.datasets.elnino.load_pandas()
-        .data.drop(columns="YEAR")
-        .to_numpy()
-        .reshape(-1, 1),
+        "elnino": pacific.to_numpy().reshape(-1, 1),
+        "sunspots": sm.datasets.sunspots.load_pandas().data[["SUNACTIVITY"]].to_numpy(),
     }
     for name, values in sets.items():
         torch.manual_seed(0)
         cut = round(0.8 * len(values))
+        held_out = len(values) - cut
         x = torch.tensor(values).float()
         module = ar.SequenceModule([ar.Real()] * x.shape[1])
         seconds = fitted(module, [x[:cut]])
-        ours = -module(len(x) - cut, history=x[:cut]).log_prob(x[cut:]).item() / (len(x) - cut)
+        ours = -module(held_out, history=x[:cut]).log_prob(x[cut:]).item() / held_out
         row = {"recurrent NADE": f"{ours:.3f}", "CPU s": seconds}
         for label, series in {"levels": values, "changes": np.diff(values, axis=0)}.items():
-            lags, peer = linear_autoregression(series, len(values) - cut)
+            lags, peer = linear_autoregression(series, held_out)
             row[f"autoregression of {label}"] = f"{peer:.3f} ({lags} lags)"
+        if values.shape[1] > 1:
+            rank, peer = error_correction(values, held_out)
+            row["VECM, the best of any rank and lags"] = f"{peer:.3f} (rank {rank})"
         show(name, [row])
+
+
+def error_correction(values, held_out):
+    """The rank and the loss on the end of statsmodels' best VECM, as judged by that very loss."""
+    changes = np.diff(values, axis=0)
+    tried = []
+    for rank, lags in itertools.product(range(1, values.shape[1]), range(1, 9)):
+        model = VECM(values[:-held_out], k_ar_diff=lags, coint_rank=rank, deterministic="co")
+        result = model.fit()
+        long_run = values[:-1] @ result.beta @ result.alpha.T
+        short_run = sm.tsa.lagmat(changes, lags) @ result.gamma.T + result.det_coef.T
+        errors = (changes - long_run - short_run)[-held_out:]
+        tried.append((rank, -stats.multivariate_normal(cov=result.sigma_u).logpdf(errors).mean()))
+    return min(tried, key=lambda pair: pair[1])
 
 
 def linear_autoregression(values, held_out):
@@ -164,4 +244,4 @@ def linear_autoregression(values, held_out):
 
 
 if __name__ == "__main__":
-    main(__doc__, jsb, nottingham, piano, simulated, holes, jumps, real)
+    main(__doc__, jsb, nottingham, piano, simulated, holes, jumps, filling, cost_of_holes, real)

@@ -8,7 +8,7 @@ from pyro.infer.autoguide import AutoNormal
 
 import pyro_ar as ar
 
-args = shared.options(__doc__)
+shared.options(__doc__)
 DAYS = 20
 
 
@@ -25,10 +25,9 @@ def diaries(response: torch.Tensor) -> torch.Tensor:
 
 
 # In a study, a costly assay measured each patient's response.
-measured = torch.randn(30 if args.quick else 1000)
+measured = torch.randn(1000)
 module = ar.SequenceModule([ar.Real(components=3), ar.Binary()], hidden=32, context_features=1)
-epochs = 1 if args.quick else None
-ar.fit(module, diaries(measured), context=measured[:, None], epochs=epochs, progress=False)
+ar.fit(module, diaries(measured), context=measured[:, None], progress=False)
 module.requires_grad_(False)
 
 
@@ -39,10 +38,10 @@ def model(x: torch.Tensor) -> None:
 
 
 # New patients have only their diaries.
-truth = torch.randn(20 if args.quick else 300)
+truth = torch.randn(300)
 x = diaries(truth)
 guide = AutoNormal(model, init_scale=0.5)
-shared.train(model, guide, pyro.infer.Trace_ELBO(), 2 if args.quick else 300, 0.1, x)
+shared.train(model, guide, pyro.infer.Trace_ELBO(), 300, 0.1, x)
 
 low, median, high = guide.quantiles([0.05, 0.5, 0.95])["response"]
 error = (median - truth).square().mean().sqrt()

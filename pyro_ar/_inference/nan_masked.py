@@ -1,6 +1,7 @@
 """``NanMasked``: the marginal likelihood as a distribution that Pyro can observe."""
 
 import inspect
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.distributions import constraints
 from .. import _checks as checks
 from .._evidence import Cells, Evidence, cells_of
 from .._models.base import Density, RowDistribution, joint_of
+from .._models.series import SeriesDensity, inference_of
 from .._variables import Noise
 from .._variables.support import RowSupport
 from .marginal import evidence_solvers, log_marginal
@@ -25,13 +27,13 @@ DETERMINISTIC_CALLERS = (
 class NanMasked(RowDistribution):
     """A likelihood whose ``log_prob`` integrates unknown cells out. Its samples are complete.
 
-    It scores rows with NaN, or an ``Evidence``, also as the ``obs`` of a Pyro site.
+    It scores rows or sequences with NaN, or an ``Evidence``, also as the ``obs`` of a Pyro site.
 
     A row is exact if the unknowns that bear on its known cells have at most 4,096 joint values, or
     if a Bayesian network can eliminate them. Any other gets the log of an unbiased estimate, a
     lower bound on average, with Fisher's identity for the gradient. Under Pyro's MCMC and its
     Laplace approximation the estimate reuses its random numbers, so that the same parameters always
-    get the same score. Cells must be missing at random.
+    get the same score; a sequence with holes is refused there. Cells must be missing at random.
 
     Args:
         d: Any model or ensemble of this library.
@@ -44,14 +46,34 @@ class NanMasked(RowDistribution):
     """
 
     def __init__(self, d: Density, *, particles: int = 64) -> None:
-        joint = joint_of(d)
+        if not isinstance(d, SeriesDensity):
+            joint_of(d)  # which refuses anything else
         self.base_dist = d
         self.particles = checks.size("particles", particles, 0)
-        super().__init__(joint.chains, joint.batch_shape, joint.validate)
+        super().__init__(d._chains, d.batch_shape, d._validate_args)
+        self._event_shape = d.event_shape
 
-    @constraints.dependent_property(event_dim=1)
+    @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        return RowSupport(self._schema, missing=True)
+        rows = RowSupport(self._schema, missing=True)
+        return constraints.independent(rows, 1) if self.event_dim > 1 else rows
+
+    @property
+    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+        """As for the distribution that it wraps."""
+        return self.base_dist.has_enumerate_support
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """Every complete value."""
+        return self._whole.enumerate_support(expand)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Complete values."""
+        return self._whole.sample(sample_shape)
+
+    @property
+    def _whole(self) -> Density:
+        return self.base_dist.expand(self.batch_shape)
 
     def log_prob(self, value: Tensor | Evidence) -> Tensor:
         """The log-probability (...) of what is known of rows (..., D)."""
@@ -60,7 +82,9 @@ class NanMasked(RowDistribution):
                 "NanMasked refuses tracing, which would freeze one pattern of missing cells; "
                 "use Trace_ELBO rather than JitTrace_ELBO, and jit_compile=False"
             )
-        joint = self._joint
+        if isinstance(d := self._whole, SeriesDensity):
+            return inference_of(d).log_marginal(value, self.particles, not _must_repeat())
+        joint = joint_of(d)
         if isinstance(value, Evidence):
             cells = cells_of("value", value, joint.schema, joint.like)
         else:

@@ -14,6 +14,7 @@ from .. import _checks as checks
 from .._evidence import Cells, Evidence, as_evidence, cells_of, event_regions
 from .._models.base import Density, joint_of
 from .._models.cell import as_number, probabilities
+from .._models.series import SeriesDensity, inference_of
 from .._tensors import precise, widened
 from .._variables import Noise
 from .answers import events, information, quantiles
@@ -21,6 +22,7 @@ from .answers.mixture import MixturePosterior
 from .answers.mode import mode
 
 LOW_ESS = 100  # below this, a probability can be off by 0.1
+REMEDY = "raise particles, or fit a model whose order puts the known cells first"
 
 
 class Posterior:
@@ -230,6 +232,10 @@ def posterior(
     It is exact where the unknowns are finite and few, or a Bayesian network can eliminate them,
     and otherwise comes from sequential Monte Carlo. Under 100 effective draws get a warning.
 
+    With a ``SequenceModule``'s distribution, the evidence is sequences (..., T, D) with NaN in
+    their holes. The result then has ``mean``, ``variance``, ``sample``, ``log_evidence``, ``exact``
+    and ``ess``, from a particle smoother with 1,000 particles by default.
+
     Args:
         d: Any model or ensemble of this library. Its batch shape broadcasts with the rows.
         evidence: Rows (..., D) with NaN in the unknown cells, or an ``Evidence``. Their patterns
@@ -244,17 +250,21 @@ def posterior(
         >>> ar.posterior(d, torch.tensor([torch.nan, 1.0])).probs(0)
         tensor([0.0180, 0.9820])
     """
+    if isinstance(d, SeriesDensity):
+        result = inference_of(d).posterior(evidence, particles, progress)
+        remedy = "that is for the worst hole, so raise particles if each one matters"
+        warn_of_low_ess(widened(result.ess), "sequences", remedy)
+        return result
     result = Posterior(d, evidence, particles, progress=progress)
     warn_of_low_ess(widened(result.ess))
     return result
 
 
-def warn_of_low_ess(ess: Tensor) -> None:
+def warn_of_low_ess(ess: Tensor, noun: str = "rows", remedy: str = REMEDY) -> None:
     """Warn the caller of the function that calls this."""
     if (low := ess < LOW_ESS).any():
         warnings.warn(
             f"the effective sample size is below {LOW_ESS} in {int(low.sum())} of {low.numel()} "
-            f"rows (lowest {float(ess.min()):.1f}), too low to trust; raise particles, or "
-            "fit a model whose order puts the known cells first",
+            f"{noun} (lowest {float(ess.min()):.1f}), too low to trust; {remedy}",
             stacklevel=3,
         )

@@ -25,7 +25,6 @@ class Batch(NamedTuple):
     rows: Tensor | None = None  # (n,), in the source, unless that is a stream
     members: Tensor | None = None  # (n, M), how each row's weight is divided among the members
     out_of: int = 0  # how many rows it was taken from
-    ends_an_epoch: bool = False
     prepared: Any = None  # whatever its objective has worked out ahead
 
 

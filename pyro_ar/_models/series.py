@@ -1,6 +1,7 @@
 """Sequences of rows: their checks, and what ``fit`` knows of a module that models them."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
-from .._variables import Schema
+from .._variables import Noise, Schema
+from .base import Density
 from .inputs import checked_contexts, checked_rows, require_context
 from .module import AutoregressiveModule
+from .objective import Objective
 
 MAX_STEPS = 2**22  # of one sequence: far above real use, and already some minutes to score
 LAYOUTS = (None, False, True)  # the values of ``context_by_step``, by their codes in a state_dict
@@ -24,6 +27,11 @@ class Series(NamedTuple):
     lengths: Tensor  # (N,), on the CPU
     context_by_step: bool  # whether the user gave it so
 
+    def positions(self) -> Tensor:
+        """The number (S,) of earlier steps in each step's sequence."""
+        firsts = (self.lengths.cumsum(0) - self.lengths).repeat_interleave(self.lengths)
+        return (torch.arange(len(self.x), device="cpu") - firsts).to(self.x.device)
+
 
 class Windows(NamedTuple):
     """A batch of stretches of sequences, padded to one length."""
@@ -32,10 +40,47 @@ class Windows(NamedTuple):
     context: Tensor | None  # (B, T, C)
     present: Tensor  # (B, T), False in the padding
     scored: Tensor  # (B, T), False also in the first steps, if those only set the state
+    known_losses: Tensor | None = None  # (B, T), of the known cells, if the holes have been drawn
+
+
+class SeriesObjective(Objective, ABC):
+    """That of a module of sequences. The context of each of its batches is their ``Windows``."""
+
+    has_holes = False  # whether the training steps do
+
+    @abstractmethod
+    def initialize(self, series: Series, training: Tensor) -> None:
+        """Start the module: its units from all the steps, and its weights from some (n,)."""
+
+    @abstractmethod
+    def completed(self, windows: Windows, noise: Noise) -> Windows:
+        """With a draw of their holes given their known cells, and those cells' losses."""
+
+
+class SeriesDensity(Density, ABC):
+    """A distribution over sequences (..., T, D), which ``posterior`` and ``NanMasked`` hand on."""
+
+    @abstractmethod
+    def _posterior(self, x: Any, particles: int | None, progress: bool | None) -> Any:
+        """That of the holes."""
+
+    @abstractmethod
+    def _log_marginal(self, x: Any, particles: int, may_be_random: bool) -> Tensor:
+        """The log-probability (...) of the known cells."""
+
+
+class SeriesInference(NamedTuple):
+    posterior: Callable[[Any, int | None, bool | None], Any]
+    log_marginal: Callable[[Any, int, bool], Tensor]
+
+
+def inference_of(d: SeriesDensity) -> SeriesInference:
+    """The one way into a distribution over sequences."""
+    return SeriesInference(d._posterior, d._log_marginal)
 
 
 class SeriesModule(AutoregressiveModule):
-    """A module of sequences. Its objective's batches have ``Windows`` as their context."""
+    """A module of sequences, whose objective is a ``SeriesObjective``."""
 
     context_layout: Tensor
 
@@ -78,11 +123,18 @@ def present_steps(x: Tensor) -> Tensor:
 def checked_series(name: str, data: Any, context: Any, module: SeriesModule) -> Series:
     """A list of sequences (T_i, D), padded ones (N, T, D) or one (T, D), with their contexts."""
     require_context(context, module.context_features)
+    if isinstance(data, Tensor | np.ndarray) and data.ndim == 1:
+        width = len(module.variables)
+        hint = f"; write {name}[:, None] for one series" if width == 1 else ""
+        raise ValueError(
+            f"{name} must have shape (steps, {width}) or (sequences, steps, {width}), found "
+            f"{tuple(data.shape)}{hint}"
+        )
     if isinstance(data, Tensor | np.ndarray) and data.ndim == 2:
         data = [data]
         context = None if context is None else [context]
     schema = Schema.of(module.variables)
-    given = _arrays(name, data)
+    given = entries(name, data)
     if not given:
         raise ValueError(f"{name} has no sequences, expected at least one")
     sequences = [_unpadded(f"sequence {k} of {name}", x, len(schema)) for k, x in enumerate(given)]
@@ -92,7 +144,7 @@ def checked_series(name: str, data: Any, context: Any, module: SeriesModule) -> 
     if context is None:
         return Series(x, None, counts, context_by_step=False)
 
-    contexts = _arrays("context", context)
+    contexts = entries("context", context)
     if len(contexts) != len(given):
         raise ValueError(
             f"context must have an entry for each of the {len(given)} sequences of {name}, found "
@@ -115,7 +167,7 @@ def checked_series(name: str, data: Any, context: Any, module: SeriesModule) -> 
     return Series(x, checked_contexts(name, rows, x, features), counts, by_step)
 
 
-def _arrays(name: str, value: Any) -> list[Tensor]:
+def entries(name: str, value: Any) -> list[Tensor]:
     """The entries of a list, or of an array's first dimension."""
     if isinstance(value, list | tuple):
         return [checks.array(f"each entry of {name}", entry) for entry in value]

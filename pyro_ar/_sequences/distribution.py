@@ -9,20 +9,22 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .. import _checks as checks
-from .._models.base import MAX_ENUMERATED, Density, make_picklable
-from .._models.inputs import require_finite
+from .._evidence import Evidence
+from .._models.base import MAX_ENUMERATED, make_picklable
 from .._models.joint import Joint
-from .._models.series import present_steps
+from .._models.series import SeriesDensity, present_steps
 from .._tensors import take
 from .._variables import Noise
 from .._variables.schema import unravel
 from .._variables.support import support_of
 from .._variables.variable import MAX_STATES
+from .arguments import require_every_context
 from .filtering import mixed_in_turn
 from .network import Network, State, Stretch
+from .smoothing import PARTICLES, Holed, SequencePosterior
 
 
-class RecurrentNADE(Density):
+class RecurrentNADE(SeriesDensity):
     """A distribution over sequences (T, D), which ``SequenceModule`` describes.
 
     It is a uniform mixture over K starting states (..., K). K is 1 unless a history has holes.
@@ -69,11 +71,11 @@ class RecurrentNADE(Density):
         if checks.has_nan(steps.x):
             raise ValueError(
                 "value has a hole, but log_prob takes NaN only as whole trailing rows of padding; "
-                "fit and history take holes"
+                "NanMasked and posterior take holes"
             )
         if self._validate_args:
             self._schema.check("value", steps.x)
-            require_finite(steps.context)
+            require_every_context(steps.context)
         terms, _ = network.score(self._state, steps.as_particles())  # (..., K, T, D)
         if terms.shape[-3] == 1:
             return terms.squeeze(-3).expand(*shape, -1, -1)
@@ -88,9 +90,8 @@ class RecurrentNADE(Density):
         shape = torch.Size([*sample_shape, *self.batch_shape])
         checks.fits("the sample", *shape, *self.event_shape)
         if self._validate_args:
-            require_finite(self._context)
-            if any(map(checks.has_nan, network.tensors())):
-                raise ValueError("a weight of the module holds NaN")
+            require_every_context(self._context)
+        self._refuse_nan_weights()
         noise = Noise()
         blank = network.nade.like.new_full((), math.nan).expand(*shape, *self.event_shape)
         particles = self._state.hidden.shape[-2]
@@ -100,17 +101,61 @@ class RecurrentNADE(Density):
         steps = Stretch(blank, self._context, present).as_particles()
         rows = []
         for step in range(self.event_shape[0]):
-            row, _, state = network.draw(state, steps.between(step, step + 1), noise)
+            row, state = network.draw(state, steps.between(step, step + 1), noise)
             rows.append(row)
         return torch.cat(rows, -2).squeeze(-3).detach()  # tracing ignores no_grad
+
+    def _posterior(self, x: Any, particles: int | None, progress: bool | None) -> SequencePosterior:
+        given = self._sequences("evidence", x).detach()
+        particles = PARTICLES if particles is None else checks.size("particles", particles, 0)
+        # Trailing rows of NaN are holes too, unless they have no context to be drawn with.
+        present = present_steps(given) | ~self._context.isnan().any(-1)
+        holed, shape = self._holed("evidence", given, present)
+        like = holed.steps.x
+        wider = torch.promote_types(given.dtype, like.dtype)  # which keeps known cells bit for bit
+        given = given.to(like.device, wider if like.is_cpu else like.dtype).expand(*shape, -1, -1)
+        return SequencePosterior(holed.copy(), given.clone(), particles, progress)
+
+    def _log_marginal(self, x: Any, particles: int, may_be_random: bool) -> Tensor:
+        x = self._sequences("value", x)
+        present = present_steps(x)
+        if not (x.isnan() & present.unsqueeze(-1)).any():
+            return self.log_prob(x)
+        if not may_be_random:
+            raise ValueError(
+                "NanMasked estimates a sequence with holes by a particle filter, whose score is "
+                "too rough for NUTS, HMC or Laplace; use SVI, or make each hole a latent site"
+            )
+        holed, shape = self._holed("value", x, present)
+        return holed.log_marginal(particles, Noise()).to(holed.steps.x.dtype).view(shape)
+
+    def _sequences(self, name: str, x: Any) -> Tensor:
+        if isinstance(x, Evidence):
+            raise TypeError(f"{name} must be sequences with NaN in their holes, found an Evidence")
+        return self._rows(checks.array(name, x), name).to(self._context.device)
+
+    def _holed(self, name: str, x: Tensor, present: Tensor) -> tuple[Holed, torch.Size]:
+        """Checked sequences in one dimension, and the batch shape that they came from."""
+        network = self._network
+        shape = checks.broadcast(f"the {name} and the distribution", x.shape[:-2], self.batch_shape)
+        steps = network.padded(x.to(network.nade.like.dtype), self._context, present)
+        if self._validate_args:
+            self._schema.check(name, steps.x, missing=True)
+            require_every_context(steps.context)
+        self._refuse_nan_weights()
+        return Holed.of(network, self._state, steps, shape), shape
+
+    def _refuse_nan_weights(self) -> None:
+        if self._validate_args and any(map(checks.has_nan, self._network.tensors())):
+            raise ValueError("a weight of the module holds NaN")
 
     @property
     def _joint(self) -> Joint:
         """Every call that needs a model of single rows comes through here."""
         raise TypeError(
             "this call needs a distribution over rows, but found one over sequences, which has "
-            "log_prob, log_prob_by_variable and sample; to condition on earlier steps, which may "
-            "have holes, call module(steps, history=...)"
+            "log_prob, log_prob_by_variable and sample; to condition on earlier steps, call "
+            "module(steps, history=...), and to fill holes, posterior"
         )
 
     def _has_at_most(self, sequences: int) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _checks as checks
@@ -21,18 +22,20 @@ from .._models.series import (
     Windows,
     checked_series,
     checked_steps,
-    present_steps,
 )
 from .._variables import Noise, Real, Schema, Units, Variable
+from .._variables.mixture import starting_components
 from .._variables.orders import Order
+from .arguments import padded_history, require_every_context, stacked_context, without_blank_rows
 from .differencing import Differencing, Past
 from .distribution import RecurrentNADE
-from .filtering import filter_holes
 from .network import Network, State, Stretch, rows_at
 from .objective import SequenceObjective
+from .smoothing import Holed
 
 START_STEPS = 2**15  # the most, and the most inputs in all, that the starting weights come from
 START_CELLS = 2**24
+MIN_COMPONENTS = 5  # of a mixture that can spare some for its tails
 
 
 class SequenceModule(SeriesModule, NADEWeights):
@@ -41,7 +44,8 @@ class SequenceModule(SeriesModule, NADEWeights):
     A GRU reads the earlier steps. Its state, the previous row and any context shift the biases of a
     NADE over the next row (Boulanger-Lewandowski, Bengio and Vincent, 2012). The distribution has
     ``event_shape`` (steps, D), an exact ``log_prob`` in which trailing rows of NaN score 0,
-    ``log_prob_by_variable`` (..., steps, D), and ``sample``.
+    ``log_prob_by_variable`` (..., steps, D), and ``sample``. ``posterior`` fills the holes of
+    sequences, and ``NanMasked`` scores them.
 
     Args:
         variables: The type of each column of a step, or a number of ``Binary`` columns.
@@ -93,19 +97,21 @@ class SequenceModule(SeriesModule, NADEWeights):
     def forward(  # type: ignore[override]
         self,
         steps: int,
-        context: Tensor | None = None,
+        context: Any = None,
         *,
-        history: Tensor | None = None,
+        history: Any = None,
         particles: int = 128,
     ) -> RecurrentNADE:
         """The distribution of the first ``steps`` steps or, with a history, of the next ones.
 
         Args:
             steps: From 1 to 2**22.
-            context: (..., C). With ``context_by_step`` it is (..., T + steps, C), and covers the
-                history too. The leading dimensions become the ``batch_shape``.
-            history: The earlier steps (..., T, D). Trailing rows of NaN are padding, so each
-                sequence goes on from its own last step. Any other NaN is a hole.
+            context: (..., C). With ``context_by_step`` it is (..., T + steps, C), covers the
+                history too, and loses its rows of NaN wherever they stand. Or a list, with (C,) or
+                (T_i + steps, C) for each sequence. The leading dimensions become the batch shape.
+            history: The earlier steps, with NaN in their holes: one series (T, D), a list of them,
+                or (..., N, T, D). In the last form alone, trailing rows of NaN are padding, and
+                each sequence goes on from its own last step.
             particles: For a history with holes. The distribution is then a mixture over that many
                 draws of them, made in this call, and no gradient passes through the history.
         """
@@ -120,23 +126,21 @@ class SequenceModule(SeriesModule, NADEWeights):
         if history is None:
             state = network.start().expand(network.batch_shape).as_particles()
             return RecurrentNADE(network, state, self._by_step(context, steps))
-        history = self._history(history)
-        length = int(history.shape[-2])
+        x, present = padded_history(history, len(self._schema), self.scale)
+        length = int(x.shape[-2])
         context = self._by_step(context, length + steps)
-        batches = history.shape[:-2], context.shape[:-2], network.batch_shape
+        batches = x.shape[:-2], context.shape[:-2], network.batch_shape
         shape = checks.broadcast("history and context", *batches)
         context = context.expand(*shape, -1, -1)
-        history = history.expand(*shape, -1, -1)
-        earlier = network.padded(history, context[..., :length, :], present_steps(history))
+        present = present.expand(*shape, -1)
+        earlier = network.padded(x, context[..., :length, :], present)
         if validating():
-            require_finite(earlier.context)
-        following = earlier.present.sum(-1, keepdim=True) + torch.arange(
-            steps, device=history.device
-        )
+            self._schema.check("history", x, missing=True)
+            require_every_context(earlier.context)
+        following = present.sum(-1, keepdim=True) + torch.arange(steps, device=x.device)
         state = _state_after(network, earlier, particles)
         return RecurrentNADE(network, state, rows_at(context, following))
 
-    @torch.no_grad()
     def initialize(self, data: Any, *, context: Any = None) -> None:
         """Set the scales, and start each number at a linear autoregression, ignoring holes.
 
@@ -148,26 +152,30 @@ class SequenceModule(SeriesModule, NADEWeights):
             context: (C,) or (T_i, C) for each sequence, if the module takes one.
         """
         series = checked_series("data", data, context, self)
+        self._start_from(series, torch.arange(len(series.x), device="cpu"))
+
+    @torch.no_grad()
+    def _start_from(self, series: Series, training: Tensor) -> None:
+        """Units come from all the steps, and weights from those that ``training`` (n,) lists."""
         if series.context is not None:
             units = fit_units(series.context, [Real()] * self.context_features)
             self.context_loc[:], self.context_scale[:], self.context_tails = units
             self.context_by_step = self.context_by_step or series.context_by_step
-        with keeping_frozen(self):
-            self._start_from(series)
-        self._initial_checksum = None
+        differencing = self.differencing
+        differencing.fit_units(series)
 
-    def _start_from(self, series: Series) -> None:
-        x = series.x
-        firsts = (series.lengths.cumsum(0) - series.lengths).repeat_interleave(series.lengths)
-        position = (torch.arange(len(x), device="cpu") - firsts).to(x.device)
-        past = Past(x.roll(1, 0), x.roll(2, 0), position)
-        self.differencing.fit(x, past)
-        limit = min(START_STEPS, START_CELLS // self.differencing.features)
-        chosen = Noise(0).permutation(len(x))[:limit].sort().values.to(x.device)
-        context = x[chosen, :0]
-        if series.context is not None:
-            context = self._standardized(series.context[chosen])
-        self._start_outputs(x[chosen], Past(*(part[chosen] for part in past)), context)
+        memory = max(differencing.most_lags(series) + 1, 2)
+        width = max(differencing.features, memory * len(self._schema))
+        limit = min(START_STEPS, START_CELLS // width)
+        chosen = training[Noise(0).permutation(len(training))[:limit]].sort().values
+        chosen = chosen.to(series.x.device)
+        x = series.x[chosen]
+        past = Past.of(series, chosen, memory)
+        context = x[:, :0] if series.context is None else self._standardized(series.context[chosen])
+        differencing.fit_slopes(x, past, context)
+        with keeping_frozen(self):
+            self._start_outputs(x, past, context)
+        self._initial_checksum = None
 
     def _start_outputs(self, x: Tensor, past: Past, context: Tensor) -> None:
         """Regress each number on its past, the context and the earlier cells of its own step."""
@@ -184,6 +192,8 @@ class SequenceModule(SeriesModule, NADEWeights):
             own = schema.output_slice(column)
             known = start.Column(variable, cells, units.column(column))
             from_lagged[:, own] = self._start_column(column, known, inputs, lagged).T
+            if isinstance(variable, Real) and not known.units.beyond_knee(cells).any():
+                self.output_bias[own] = _heavy_tailed(variable, self.output_bias[own])
             if variable.scaled:  # a first step is broad
                 from_lagged[flag, own] = variable.start(cells[:0]) - self.output_bias[own]
 
@@ -202,20 +212,17 @@ class SequenceModule(SeriesModule, NADEWeights):
             self.differencing,
         )
 
-    def _by_step(self, context: Tensor | None, steps: int) -> Tensor:
+    def _by_step(self, context: Any, steps: int) -> Tensor:
         """A user's context as (..., steps, C), standardised. One by step may be NaN in padding."""
         require_context(context, self.context_features)
         if context is None:
             return self.scale.new_zeros(steps, 0)
-        checks.ends_with("context", checks.tensor("context", context), [self.context_features])
+        is_list = isinstance(context, list | tuple)
+        context = stacked_context(context, self.context_features, steps, self.context_by_step)
         if self.context_by_step and context.dim() > 1:
-            if context.shape[-2] != steps:
-                raise ValueError(
-                    f"context must have a row for each of the {steps} steps, those of any history "
-                    f"included, found shape {tuple(context.shape)}"
-                )
-            return self._standardized(context)
-        if self.context_by_step is None and steps > 1 and context.shape[-2:-1] == (steps,):
+            return self._standardized(without_blank_rows(context, steps))
+        ambiguous = not is_list and steps > 1 and context.shape[-2:-1] == (steps,)
+        if self.context_by_step is None and ambiguous:
             raise ValueError(
                 f"a context of shape {tuple(context.shape)} could be for {steps} steps or for "
                 f"{steps} sequences; give the module context_by_step=True or False"
@@ -228,18 +235,6 @@ class SequenceModule(SeriesModule, NADEWeights):
         units = Units(self.context_loc, self.context_scale, self.context_tails)
         return units.standardize(context.to(self.scale.dtype))
 
-    def _history(self, history: Tensor) -> Tensor:
-        width = len(self._schema)
-        if checks.tensor("history", history).dim() < 2 or history.shape[-1] != width:
-            raise ValueError(
-                f"history must have shape (..., steps, {width}), found {tuple(history.shape)}"
-            )
-        checked_steps("the length of history", int(history.shape[-2]), 0)
-        history = history.to(self.scale.dtype)
-        if validating():
-            self._schema.check("history", history, missing=True)
-        return history
-
     def _prepare(self, windows: Windows) -> tuple[Network, Stretch]:
         network = self._network()
         context = (
@@ -248,7 +243,7 @@ class SequenceModule(SeriesModule, NADEWeights):
         return network, network.padded(windows.x, context, windows.present)
 
     def _objective(self) -> Objective:
-        return SequenceObjective(self, self._prepare)
+        return SequenceObjective(self, self._prepare, self._start_from)
 
     def _config(self) -> dict[str, Any]:
         return {
@@ -260,17 +255,33 @@ class SequenceModule(SeriesModule, NADEWeights):
         }
 
 
+def _heavy_tailed(variable: Real, outputs: Tensor) -> Tensor:
+    """A starting mixture of about the same variance, whose outer components are wide.
+
+    The future of a series often holds larger shocks than its past. Equally narrow components have
+    lighter tails than one Gaussian, and a short series never trains for long enough to widen them.
+    """
+    count = variable.components
+    if count < MIN_COMPONENTS:
+        return outputs
+    logits, locations, raw = outputs.split([variable.logits, count, count])
+    scores, narrow = starting_components(outputs[:0], count)  # those of a standard normal
+    deviation = F.softplus(raw) / narrow
+    scales = deviation * (0.5 + 0.35 * scores.square())  # with 0.6 below, like a t distribution
+    locations = locations.mean() + 0.6 * (locations - locations.mean())
+    return torch.cat([logits, locations, scales.expm1().log()])
+
+
 def _state_after(network: Network, history: Stretch, particles: int) -> State:
     """The states (..., K) after a history whose parts all have the whole batch shape."""
     shape = history.present.shape[:-1]
     if not checks.has_nan(history.x):
         return network.advance(network.start().expand(shape).as_particles(), history.as_particles())
-    if network.batch_shape:
-        raise ValueError(
-            "a history with holes needs one set of weights, but these have the batch shape "
-            f"{tuple(network.batch_shape)}; sample them outside the plate of particles"
-        )
-    checks.fits("the particles", *shape, particles, len(network.nade.hidden_bias))
-    flat = Stretch(*(part.unsqueeze(0).flatten(0, len(shape)) for part in history))
-    state = filter_holes(network, flat, particles, Noise()).state
-    return State(*(part.reshape(*shape, *part.shape[1:]) for part in state))
+    checks.fits("the particles", *shape, particles, network.width)
+    holed = Holed.of(network, network.start().as_particles(), history, shape)
+    everything = torch.arange(shape.numel(), device=history.x.device)
+    noise = Noise()
+    parts = (part for _, part in holed.chunks(everything, particles))
+    states = [part.filter(particles, noise, record=False).state for part in parts]
+    by_field = (torch.cat(parts) for parts in zip(*states, strict=True))
+    return State(*(field.reshape(*shape, *field.shape[1:]) for field in by_field))

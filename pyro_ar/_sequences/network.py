@@ -18,12 +18,14 @@ from .._tensors import constant, linear
 from .._variables import Noise, Schema
 from .differencing import Differencing, Past
 
+CUDNN_STEPS = 2**16 - 1  # the most that cuDNN takes in one call of a GRU
+
 
 class State(NamedTuple):
     """All that the later steps need of the earlier ones."""
 
     hidden: Tensor  # (..., H)
-    rows: Tensor  # (..., 2, D), the last two
+    rows: Tensor  # (..., L, D), the last few, in order
     position: Tensor  # (..., 1), the number of steps that have been read
 
     def expand(self, shape: torch.Size) -> "State":
@@ -35,6 +37,11 @@ class State(NamedTuple):
         return State(
             self.hidden.unsqueeze(-2), self.rows.unsqueeze(-3), self.position.unsqueeze(-2)
         )
+
+    def completed(self, x: Tensor, present: Tensor) -> "State":
+        """With its last row replaced by ``x`` (..., 1, D), where that is ``present`` (..., 1)."""
+        rows = torch.cat([self.rows[..., :-1, :], x], -2)
+        return self._replace(rows=rows.where(present.unsqueeze(-1), self.rows))
 
     def pick(self, index: Tensor) -> "State":
         """The particles ``index`` (..., n) of the last batch dimension."""
@@ -67,16 +74,7 @@ class Predictors(NamedTuple):
 
     def select(self, steps: Tensor) -> "Predictors":
         """The steps (n,) of a mask."""
-        past = Past(*(part[steps] for part in self.past))
-        return Predictors(self.hidden[steps], self.inputs[steps], past)
-
-
-class Drawn(NamedTuple):
-    """One step that has been drawn."""
-
-    x: Tensor  # (..., 1, D)
-    joint: Joint  # (..., 1), from which it came
-    state: State  # after it
+        return Predictors(self.hidden[steps], self.inputs[steps], self.past.select(steps))
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,6 +99,12 @@ class Network:
         ).T
         return self.differencing.level[:, 0].clamp(low, high)
 
+    @property
+    def width(self) -> int:
+        """How many numbers a step needs at once while it is scored."""
+        features_and_outputs = int(sum(self.context_output_weight.shape[-2:]))
+        return max(features_and_outputs, self.differencing.memory * len(self.schema))
+
     def tensors(self) -> list[Tensor]:
         own = [self.context_hidden_weight, self.context_output_weight, *self.recurrent_weights]
         return own + [tensor for tensor, _ in self.nade.tensors()]
@@ -122,7 +126,7 @@ class Network:
         position = torch.zeros(1, dtype=torch.long, device=self.nade.like.device)
         return State(
             self.nade.like.new_zeros(self.nade.hidden_bias.shape[-1]),
-            self.filler.expand(2, -1),
+            self.filler.expand(self.differencing.memory, -1),
             position,
         )
 
@@ -137,14 +141,15 @@ class Network:
         state = state.expand(shape)
         rows = torch.cat([state.rows, steps.x.expand(*shape, -1, -1)], -2)
         offsets = torch.arange(steps.x.shape[-2], device=rows.device)
-        past = Past(rows[..., 1:-1, :], rows[..., :-2, :], state.position + offsets)
+        memory = torch.arange(self.differencing.memory, device=rows.device)
+        past = Past(rows[..., offsets[:, None] + memory.flip(0), :], state.position + offsets)
         context = steps.context.expand(*shape, -1, -1)
         inputs = torch.cat([self.differencing.inputs(past), context], -1)
         hidden = self._recur(state.hidden, inputs)
 
         count = steps.present.sum(-1, keepdim=True).expand(*shape, 1)
         latest = rows_at(hidden, (count - 1).clamp(min=0)).squeeze(-2)
-        last_rows = rows_at(rows, torch.cat([count, count + 1], -1))
+        last_rows = rows_at(rows, count + memory)
         after = State(latest.where(count > 0, state.hidden), last_rows, state.position + count)
         return Predictors(hidden, inputs, past), after
 
@@ -177,14 +182,12 @@ class Network:
             _, state = self.read(state, part)
         return state
 
-    def draw(self, state: State, step: Stretch, noise: Noise) -> Drawn:
-        """Draw the NaN cells of one step, in order."""
+    def draw(self, state: State, step: Stretch, noise: Noise) -> tuple[Tensor, State]:
+        """Draw the NaN cells of one step (..., 1, D), in order. Also the state after it."""
         predictors, after = self.read(state, step)
         joint = self.joint(predictors)
         x = joint.chains[0].complete(step.x.expand(*joint.batch_shape, -1), noise)
-        rows = torch.cat([after.rows[..., :1, :], x], -2)
-        rows = rows.where(step.present.unsqueeze(-1), after.rows)
-        return Drawn(x, joint, after._replace(rows=rows))
+        return x, after.completed(x, step.present)
 
     def _recur(self, hidden: Tensor, inputs: Tensor) -> Tensor:
         """The GRU's states (..., T, H), from ``hidden`` (..., H) through ``inputs`` (..., T, F)."""
@@ -207,8 +210,7 @@ class Network:
     def _chunks(self, state: State, steps: Stretch) -> Iterator[Stretch]:
         """Stretches of time that each take bounded memory."""
         sequences = _batch_shape(state, steps).numel()
-        width = int(sum(self.context_output_weight.shape[-2:]))
-        length = chunk_size(int(sequences) * width)
+        length = min(chunk_size(int(sequences) * self.width), CUDNN_STEPS)
         for start in range(0, steps.x.shape[-2], length):
             yield steps.between(start, start + length)
 

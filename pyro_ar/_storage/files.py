@@ -165,6 +165,8 @@ def _compare(expected: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
         scale = name.removesuffix("tails") + "scale"
         if name.rpartition(".")[2] in OPTIONAL and scale in wanted:
             wanted[name] = (*wanted[scale][0], 2), floats
+        if name == "differencing.slopes":  # as many lags as the data asked for; loading checks them
+            wanted[name] = found[name][0], floats
     for name in sorted(wanted.keys() | found.keys()):
         if wanted.get(name) != found.get(name):
             raise ValueError(

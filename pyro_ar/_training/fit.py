@@ -146,7 +146,9 @@ def train(
         raise ValueError("the module has no parameter to fit: all are frozen")
     noise = Noise(int(group.first(noise.next_seed())))
     reader: Reader = (
-        SequenceReader(module, form) if isinstance(module, SeriesModule) else RowReader(form, noise)
+        SequenceReader(module, form, parts[0])
+        if isinstance(module, SeriesModule)
+        else RowReader(form, noise)
     )
 
     rows = reader.read("data", data, context, weights)

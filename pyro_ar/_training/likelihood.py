@@ -53,17 +53,18 @@ class Likelihood:
         self.weights = weights_of(objective, settings, self.count)
         self.slack = SLACK if objective.members > 1 and by_column(objective) else 0.0
         # Each rank draws its own particles, and all shuffle alike.
-        own_noise = Noise(task.noise.next_seed() + task.group.rank)
-        self.sums = task.group.parallel(TrainingSums(task, own_noise))
+        self.own_noise = Noise(task.noise.next_seed() + task.group.rank)
+        self.sums = task.group.parallel(TrainingSums(task, self.own_noise))
         self.validator = Validator(objective, task.robust_loss)
-        # One stream, so that short epochs can be prepared several at a time.
-        self.stream = objective.prepared(_epochs(task, settings), own_noise, held_out=False)
 
     def batches(self) -> Iterator[Batch]:
-        for batch in self.stream:
+        objective, train, _, group, noise, _ = self.task
+        shuffled = train.shuffled(self.settings.batch_size, self.settings.repeats, group, noise)
+        batch = None
+        for batch in objective.prepared(shuffled, self.own_noise, held_out=False):
             yield batch
-            if batch.ends_an_epoch:
-                return
+        if batch is None:
+            raise ValueError("the DataLoader ran dry; it must yield its rows again for each epoch")
 
     def training_loss(self, batch: Batch) -> Loss:
         group = self.task.group
@@ -75,17 +76,6 @@ class Likelihood:
     def held_out_loss(self) -> Score | None:
         valid = self.task.valid
         return None if valid is None else self.validator.evaluate(valid, self.task.group)
-
-
-def _epochs(task: Task, settings: Settings) -> Iterator[Batch]:
-    for _ in range(settings.epochs):
-        batches = task.train.shuffled(settings.batch_size, settings.repeats, task.group, task.noise)
-        if (batch := next(batches, None)) is None:
-            raise ValueError("the DataLoader ran dry; it must yield its rows again for each epoch")
-        for following in batches:
-            yield batch
-            batch = following
-        yield batch._replace(ends_an_epoch=True)
 
 
 def by_column(objective: Objective) -> bool:

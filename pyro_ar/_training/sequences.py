@@ -1,16 +1,19 @@
 """Sequences for ``fit``: their split, and truncated backpropagation through time in windows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from .. import _checks as checks
 from .._chunks import chunk_size
 from .._evidence import Cells
 from .._models.module import DensityModule, Sample
-from .._models.objective import Batch
-from .._models.series import Series, SeriesModule, Windows, checked_series
+from .._models.objective import Batch, Objective
+from .._models.series import Series, SeriesModule, SeriesObjective, Windows, checked_series
 from .._variables import Noise
 from .process_group import ProcessGroup
 from .rows import Rows
@@ -20,6 +23,10 @@ TRAINING_WINDOW = 128  # steps: about as far back as a GRU's gradient reaches
 VALIDATION_WINDOW = 1024  # without gradients, so that most sequences are scored whole
 BURN_IN = 0.25  # of its size, which a later window first reads unscored, to set the state
 STATE_WIDTH = 512  # about the numbers in the gates of one step
+FILTER_WIDTH = 16 * STATE_WIDTH  # and in those of its particles
+REDRAW_PASSES = 8  # over the windows, that one draw of their holes serves
+REDRAW_BATCHES = (100, 600)  # but at least and at most so many batches
+HELD_STRETCHES = 5  # of one series, since a single calm one would reward overconfidence
 JITTER = 0.25  # of the lengths by which windows are grouped, so that batches differ by epoch
 
 
@@ -52,39 +59,90 @@ class Spans(NamedTuple):
 class WindowSource(Source):
     """It reads the scored steps (n, D) of some windows, with those ``Windows`` as their context."""
 
+    index: Tensor
+
     def __init__(self, series: Series, spans: Spans, size: int) -> None:
         self.series = series
         self.spans = spans.cut(size)
         self.first_read = (self.spans.start - round(BURN_IN * size)).maximum(self.spans.origin)
         self.length = len(self.first_read)
         self.index = torch.arange(self.length, device="cpu")
+        self.lengths = self.spans.stop - self.first_read
+
+    def windows(self, part: Tensor) -> Windows:
+        """Some (n,) of them."""
+        x, context, *_ = self.series
+        _, start, stop = self.spans.select(part[:, None])
+        first = self.first_read[part, None]
+        rows = first + torch.arange(int((stop - first).max()), device="cpu")
+        present = (rows < stop).to(x.device)
+        scored = present & (rows >= start).to(x.device)
+        rows = rows.minimum(stop - 1).to(x.device)
+        return Windows(x[rows], None if context is None else context[rows], present, scored)
 
     def read(self, parts: Sequence[Tensor] | None) -> Iterator[Raw]:
-        x, context, *_ = self.series
-        for part in parts or ():
-            _, start, stop = self.spans.select(part[:, None])
-            first = self.first_read[part, None]
-            rows = first + torch.arange(int((stop - first).max()), device="cpu")
-            present = (rows < stop).to(x.device)
-            scored = present & (rows >= start).to(x.device)
-            rows = rows.minimum(stop - 1).to(x.device)
-            windows = Windows(x[rows], None if context is None else context[rows], present, scored)
-            yield Raw(windows.x[scored], windows)
+        for windows in map(self.windows, parts or ()):
+            yield Raw(windows.x[windows.scored], windows)
+
+    def for_a_filter(self, index: Tensor) -> Sequence[Tensor]:
+        """Some windows, in as few parts of like length as their particles have room in."""
+        by_length = index[self.lengths[index].argsort(stable=True)]
+        return by_length.tensor_split(math.ceil(len(index) / chunk_size(FILTER_WIDTH)))
+
+
+class DrawnHoles:
+    """The E step of Monte Carlo EM (Wei and Tanner, 1990): a draw of the holes of each window.
+
+    A filter goes step by step, and takes hardly longer over many windows than over a batch's few.
+    So it draws for many at once, in turn, and each draw serves several passes of training.
+    """
+
+    def __init__(self, source: WindowSource, objective: SeriesObjective) -> None:
+        self.source = source
+        self.objective = objective
+        self.drawn: dict[int, tuple[Tensor, Tensor]] = {}  # steps and losses, the oldest first
+        self.due = 0.0  # how many of them are to be drawn again
+
+    def redraw(self, share: float, noise: Noise) -> None:
+        """All the windows at first. Then the oldest ``share``, once such shares fill a filter."""
+        self.due += share * self.source.length
+        if self.drawn and self.due < min(self.source.length, chunk_size(FILTER_WIDTH)):
+            return
+        oldest = list(self.drawn)[: math.ceil(self.due)]
+        self.due = 0
+        index = torch.tensor(oldest, device="cpu") if oldest else self.source.index
+        for part in self.source.for_a_filter(index):
+            windows = self.objective.completed(self.source.windows(part), noise)
+            assert windows.known_losses is not None
+            for row, window in enumerate(part.tolist()):
+                length = int(self.source.lengths[window])
+                self.drawn.pop(window, None)
+                self.drawn[window] = windows.x[row, :length], windows.known_losses[row, :length]
+
+    def fill(self, batch: Batch) -> Batch:
+        assert batch.rows is not None
+        drawn = [self.drawn[window] for window in batch.rows.tolist()]
+        x, losses = (pad_sequence(list(own), batch_first=True) for own in zip(*drawn, strict=True))
+        return batch._replace(context=batch.context._replace(x=x, known_losses=losses))
 
 
 class WindowRows(Rows):
     """Each step is a row, and a batch is some windows of like length."""
+
+    source: WindowSource
 
     def __init__(
         self, name: str, form: RowFormat, series: Series, spans: Spans | None = None
     ) -> None:
         self.series = series
         self.spans = Spans.of(series) if spans is None else spans
-        size = VALIDATION_WINDOW if name == "validation" else TRAINING_WINDOW
+        self.holed = checks.has_nan(series.x)  # and so filtered, which is quicker in short windows
+        size = VALIDATION_WINDOW if name == "validation" and not self.holed else TRAINING_WINDOW
         source = WindowSource(series, self.spans, size)
         super().__init__(name, form, source)
+        self.holes: DrawnHoles | None = None  # of the training rows, once there is a model
         self.scored = source.spans.stop - source.spans.start
-        self.lengths = source.spans.stop - source.first_read
+        self.lengths = source.lengths
         self.count = int(self.scored.sum())
 
     def split(self, fraction: float, noise: Noise, members: int = 1) -> tuple[Self, Self]:
@@ -102,9 +160,17 @@ class WindowRows(Rows):
         for _ in range(repeats):
             keys = self.lengths * (1 + JITTER * noise.uniform(self.lengths))
             parts += self._grouped(keys.argsort(), size, group.size)
-        return self._batches([parts[k] for k in noise.permutation(len(parts)).tolist()], group)
+        batches = self._batches([parts[k] for k in noise.permutation(len(parts)).tolist()], group)
+        if self.holes is None:
+            return batches
+        least, most = REDRAW_BATCHES
+        served = min(max(REDRAW_PASSES * len(parts) / repeats, least), most)
+        self.holes.redraw(len(parts) / served, noise)
+        return map(self.holes.fill, batches)
 
     def chunks(self) -> Sequence[Tensor]:
+        if self.holed:
+            return self.source.for_a_filter(self.source.index)
         size = chunk_size(max(self.form.schema.outputs, STATE_WIDTH))
         return self._grouped(self.lengths.argsort(stable=True), size, 1)
 
@@ -126,7 +192,9 @@ class SequenceReader:
     noun = "sequences"
     train: WindowRows  # from ``check`` on
 
-    def __init__(self, module: SeriesModule, form: RowFormat) -> None:
+    def __init__(self, module: SeriesModule, form: RowFormat, objective: Objective) -> None:
+        assert isinstance(objective, SeriesObjective)
+        self.objective = objective
         self.module = module
         self.form = form
 
@@ -138,22 +206,18 @@ class SequenceReader:
     def check(self, train: Any, valid: Rows | None, held_out: bool) -> Sample:
         """All the steps. They were checked as they were read."""
         self.train = train
+        if train.holed:
+            self.objective.has_holes = True
+            train.holes = DrawnHoles(train.source, self.objective)
         if self.module.context_features and self.module.context_by_step is None:
             self.module.context_by_step = train.series.context_by_step
         return Sample(train.series.x, None, len(train.series.x))
 
     def initialize(self, model: DensityModule, outer: nn.Module, sample: Sample) -> None:
-        """From the training steps alone."""
-        series = self.train.series
         _, start, stop = self.train.spans
-        rows = [slice(*ends) for ends in zip(start.tolist(), stop.tolist(), strict=True)]
-        rows = [own for own in rows if not series.x[own].isnan().all()]
-        context: Any = None
-        if series.context is not None:
-            by_step = self.module.context_by_step
-            context = [series.context[own if by_step else own.start] for own in rows]
-        sequences: Any = [series.x[own] for own in rows]
-        model.initialize(sequences, context=context)
+        pairs = zip(start.tolist(), stop.tolist(), strict=True)
+        training = torch.cat([torch.arange(*ends, device="cpu") for ends in pairs])
+        self.objective.initialize(self.train.series, training)
 
     def typical_batch(self, sample: Sample) -> Batch:
         chunks = self.train.chunks()
@@ -161,7 +225,10 @@ class SequenceReader:
 
 
 def _split(spans: Spans, fraction: float, noise: Noise) -> tuple[Spans, Spans]:
-    """Hold out whole sequences or, if that share of them is less than one, the end of each."""
+    """Hold out whole sequences or, if that share of them is less than one, stretches of each.
+
+    The newest steps say most about the next ones, so as many as are held out are trained on.
+    """
     count = len(spans.start)
     if fraction * count >= 1:
         held = min(round(fraction * count), count - 1)
@@ -173,5 +240,19 @@ def _split(spans: Spans, fraction: float, noise: Noise) -> tuple[Spans, Spans]:
             f"too few steps to hold some out: found {count} sequences of one step; pass "
             "validation=None"
         )
-    cut = spans.stop - (fraction * lengths).round().long().clamp(min=1).minimum(lengths - 1)
-    return spans._replace(stop=cut), spans._replace(start=cut).select(cut < spans.stop)
+    size = (fraction * lengths).round().long().clamp(min=1).minimum(lengths - 1)[:, None]
+    newest = size.minimum((lengths[:, None] - size) // 2)
+    earlier = lengths[:, None] - size - newest
+    k = torch.arange(HELD_STRETCHES, device="cpu")
+    offset = spans.start[:, None] + earlier * (k + 1) // HELD_STRETCHES
+    start = offset + size * k // HELD_STRETCHES
+    stop = offset + size * (k + 1) // HELD_STRETCHES
+    kept_start = torch.column_stack([spans.start, stop])
+    kept_stop = torch.column_stack([start, spans.stop])
+    return _stretches(spans, kept_start, kept_stop), _stretches(spans, start, stop)
+
+
+def _stretches(spans: Spans, start: Tensor, stop: Tensor) -> Spans:
+    """Those that are not empty, of some (n, k) within each of n spans."""
+    origin = spans.origin[:, None].expand_as(start)
+    return Spans(origin, start, stop).select(start < stop)

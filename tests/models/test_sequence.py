@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoDelta
 from scipy.special import expit
 from torch import nan
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import pyro_ar as ar
-from pyro_ar._sequences import filtering, network
-from pyro_ar._variables import Noise
+from pyro_ar._sequences import filtering
 
 from ..reference import all_rows, brute_force, chi_square, nade_row
 from ..samples import MIXED, ORDER, randomize
@@ -33,6 +33,7 @@ def mixed(**options):
     x = torch.randint(2, (25, 12, 4)) * torch.tensor([1.0, 2, 1, 5])
     x[..., 0] = 7 + 3 * torch.randn(25, 12).cumsum(1)
     module.initialize(x, context=1 + 2 * torch.randn(25, 2))
+    module.differencing.slopes = 0.2 * torch.randn(4, 2, 2)
     return randomize(module, 0.3)
 
 
@@ -42,6 +43,15 @@ def binary(**options):
 
 def all_sequences(steps):
     return all_rows([ar.Binary()] * 2 * steps).unflatten(-1, (steps, 2))
+
+
+def linear_forecast(s, x):
+    """From the two numbers (t, 2) so far, of which the first is differenced."""
+    level, change = s["level"][[0, 3]].T, s["change"][0]
+    z = (x - level[0]) / level[1]
+    steps = np.c_[np.r_[0, (np.diff(x[:, 0]) - change[0]) / change[1]], z[:, 1]]
+    regressors = [z[-1], *steps[::-1]]
+    return sum(own @ slopes for own, slopes in zip(regressors, s["slopes"], strict=False))
 
 
 def by_the_equations(module, x, context):
@@ -60,6 +70,8 @@ def by_the_equations(module, x, context):
         if t > 1:
             z = (x[t - 1] - x[t - 2] - s["change"][:, 0]) / s["change"][:, 1]
             changes = np.clip(z, *s["change_limits"])[[0, 3]]
+        if t > 0 and "slopes" in s:
+            loc[[0, 3]] += scale[[0, 3]] * linear_forecast(s, x[:t, [0, 3]])
         inputs = np.r_[levels, changes, t == 0, context[t]]
         a = (s["weight_ih_l0"] @ inputs + s["bias_ih_l0"]).reshape(3, 4)
         b = (s["weight_hh_l0"] @ state + s["bias_hh_l0"]).reshape(3, 4)
@@ -129,6 +141,49 @@ def test_padding_scores_0_and_a_history_gives_the_rest_of_the_chain_rule(lengths
     assert_close(found, following(whole), rtol=1e-4, atol=1e-4)
 
 
+@settings(max_examples=6)
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=3))
+def test_lists_and_contexts_with_rows_of_nan_need_no_arithmetic_on_indices(lengths):
+    module = mixed(context_by_step=True)
+    contexts = [torch.randn(length + 2, 2) for length in lengths]
+    whole = [module(len(own), own).sample() for own in contexts]
+    histories, futures = [x[:-2] for x in whole], torch.stack([x[-2:] for x in whole])
+    triples = zip(contexts, histories, futures, strict=True)
+    one_by_one = torch.stack([module(2, c, history=h).log_prob(x) for c, h, x in triples])
+    assert_close(module(2, contexts, history=histories).log_prob(futures), one_by_one)
+
+    def padded(parts):
+        return pad_sequence(parts, batch_first=True, padding_value=nan)
+
+    context = torch.cat([padded([c[:-2] for c in contexts]), padded([c[-2:] for c in contexts])], 1)
+    assert_close(module(2, context, history=padded(histories)).log_prob(futures), one_by_one)
+
+
+def test_only_an_array_of_sequences_has_padding():
+    module, history = binary(), torch.tensor([[1, 0], [nan, nan]])
+    futures, rows = all_sequences(1), all_sequences(3)
+    shown = (rows[:, 0] == history[0]).all(-1)
+    two_steps_on = module(3).log_prob(rows[shown]).softmax(0).view(4, 4).sum(0).float()
+    for form in (history, [history]):
+        found = module(1, history=form, particles=2000).log_prob(futures[:, None]).exp()
+        assert_close(found[:, 0], two_steps_on, atol=0.003, rtol=0)
+    padded = module(1, history=history[None]).log_prob(futures)
+    assert_close(padded, module(1, history=history[:1]).log_prob(futures))
+    assert (padded.exp() - two_steps_on).abs().max() > 0.02  # so the test could tell
+
+
+def test_no_call_of_the_gru_is_longer_than_cudnn_allows(monkeypatch):
+    lengths = []
+
+    def gru(inputs, hidden, *_, **__):
+        lengths.append(inputs.shape[1])
+        return inputs.new_zeros(*inputs.shape[:2], hidden.shape[-1]), None
+
+    monkeypatch.setattr(torch, "gru", gru)
+    ar.SequenceModule(1, hidden=1)(1, history=torch.zeros(70_000, 1))
+    assert sum(lengths) == 70_000 and max(lengths) <= 65_535
+
+
 def test_a_sequence_in_chunks_scores_as_a_whole(monkeypatch):
     module, context = mixed(), torch.randn(3, 2)
     x = module(9, context).sample()
@@ -142,7 +197,7 @@ HOLED = torch.tensor([[1, 0], [nan, 1], [nan, nan], [0, 1]])
 
 
 def test_a_history_with_holes_is_integrated_over_them(monkeypatch):
-    monkeypatch.setattr(filtering, "STRETCH", 2)
+    monkeypatch.setattr(filtering, "BLOCK", 2)
     module, rows = binary(), all_sequences(6)
     evidence = torch.cat([HOLED, torch.full((2, 2), nan)]).flatten()
     _, posterior = brute_force(rows.flatten(1), module(6).log_prob(rows), evidence)
@@ -156,17 +211,6 @@ def test_a_history_with_holes_is_integrated_over_them(monkeypatch):
     assert chi_square(d.sample((3000,))[:, 0].flatten(1), futures.flatten(1), probs[:, 0]) > 0.001
     first = d.log_prob_by_variable(futures[-1])[0, 0, 1].exp()  # the first cell in the order
     assert_close(first, probs[futures[:, 0, 1] == 1, 0].sum())
-
-
-def test_the_filter_finds_the_evidence_and_draws_holes_given_later_steps():
-    module, rows = binary(), all_sequences(4)
-    evidence, posterior = brute_force(rows.flatten(1), module(4).log_prob(rows), HOLED.flatten())
-    x = HOLED.expand(1500, 4, 2)
-    steps = network.Stretch(x, x[..., :0], torch.ones(1500, 4, dtype=torch.bool))
-    filtered = filtering.filter_holes(module._network(), steps, 32, Noise(0))
-    estimate = filtered.log_evidence.sum(-1).exp().mean()
-    assert estimate.item() == pytest.approx(evidence.exp().item(), rel=0.02)
-    assert chi_square(filtered.completed.flatten(1), rows.flatten(1), posterior) > 0.001
 
 
 def test_shapes_in_plates():
@@ -258,10 +302,18 @@ def test_a_stored_file_and_its_state_dict_still_load():
     """Never rewrite this file: it stands for what users have stored."""
     case = json.loads((SAVED / "sequence-scores.json").read_text())
     blank = ar.SequenceModule(MIXED, hidden=4, context_features=2)
+    blank.load_state_dict(mixed().state_dict())  # whose slopes must not outlast the next
     blank.load_state_dict(safetensors.torch.load_file(SAVED / "1-sequence.safetensors"))
     for module in (ar.load(SAVED / "1-sequence.safetensors"), blank):
         scores = module(4, torch.tensor(case["context"])).log_prob(torch.tensor(case["x"]))
         assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
+
+
+def test_a_stored_file_with_a_linear_model_still_loads():
+    case = json.loads((SAVED / "sequence-slopes.json").read_text())
+    module = ar.load(SAVED / "2-sequence-slopes.safetensors")
+    assert module.differencing.slopes is not None
+    assert module(5).log_prob(torch.tensor(case["x"])).item() == pytest.approx(case["score"], 1e-5)
 
 
 X = torch.ones(3, 2)
@@ -281,8 +333,16 @@ X = torch.ones(3, 2)
         (lambda m: m(4).log_prob(HOLED), "has a hole"),
         (lambda m: m(1, history=X[0]), r"history must have shape \(\.\.\., steps, 2\)"),
         (lambda m: m(1, history=2 * X), "column 0 of history holds 2"),
-        (lambda m: ar.posterior(m(3), X), "over sequences"),
-        (lambda m: ar.NanMasked(m(3)), "over sequences"),
+        (lambda m: m(1, history=[]), "history is an empty list"),
+        (lambda m: m(1, history=[X, X[0]]), r"sequence 1 of history .* found \(2,\)"),
+        (lambda m: m.initialize(X[:, 0]), r"\(sequences, steps, 2\), found \(3,\)"),
+        (lambda m: ar.posterior(m(4), X), r"evidence must have shape \(\.\.\., 4, 2\)"),
+        (lambda m: ar.posterior(m(3), 2 * X), "column 0 of evidence holds 2"),
+        (lambda m: ar.posterior(m(3), ar.Evidence(X)), "found an Evidence"),
+        (lambda m: ar.posterior(m(4), HOLED, particles=0), "particles=0"),
+        (lambda m: mixed()(3, [X]), "unless context_by_step is True"),
+        (lambda m: mixed(context_by_step=True)(2, [X]), "each of the 2 steps"),
+        (lambda m: mixed(context_by_step=True)(4, [X]).sample(), "or ends before it"),
         (lambda m: ar.Ensemble([m(3)]), "single model"),
         (lambda m: ar.EnsembleModule([m])(), "member of an ensemble"),
         (lambda m: m(3).conditional(X, 0), "over sequences"),

@@ -6,6 +6,7 @@ import torch
 from torch import nan
 from torch.distributions import Normal
 from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
 
 import pyro_ar as ar
 from pyro_ar._models.module import internals
@@ -53,6 +54,89 @@ def test_one_random_walk_with_a_typo_serves_far_beyond_its_range():
     truth = Normal(test[:, 1:-1], 0.01).log_prob(test[:, 2:]).mean()
     found = module(18, history=test[:, :2]).log_prob_by_variable(test[:, 2:]).mean()
     assert truth - found < 0.05
+
+
+def fitted(x, epochs=3):
+    module = ar.SequenceModule([ar.Real()] * x.shape[-1], hidden=8)
+    ar.fit(module, x, epochs=epochs, progress=False)
+    return module
+
+
+def medians(module, steps, history):
+    return module(steps, history=history).sample((1000,)).median(0).values
+
+
+@pytest.mark.parametrize(("steps", "shifted", "size"), [(50, 5, 10), (300, 6, 1000)])
+def test_a_shift_in_the_newest_steps_is_followed(steps, shifted, size):
+    x = 10 + torch.randn(steps, 1)
+    x[-shifted:] += size
+    assert medians(fitted(x), 1, x).item() == pytest.approx(10 + size, abs=3)
+
+
+def test_a_quarterly_figure_in_a_monthly_frame_keeps_its_trend():
+    x = torch.stack([100 + 2 * torch.arange(34.0), torch.zeros(34)], -1) + torch.randn(34, 2)
+    x[torch.arange(34) % 3 != 0, 0] = nan
+    assert medians(fitted(x, 1), 3, x)[-1, 0].item() == pytest.approx(172, abs=4)
+
+
+def test_noise_with_gaps_is_not_taken_for_a_walk():
+    x, module = torch.randn(600, 1), small()
+    x[torch.arange(600) % 4 != 0] = nan
+    module.initialize(x)
+    assert not module.differencing.differenced
+
+
+def test_series_that_drift_together_stay_together_and_a_third_goes_its_own_way():
+    level, other = (0.5 + torch.randn(2, 600)).cumsum(1)
+    x = torch.stack([level, 2 * level + 0.5 * torch.randn(600), other], -1)
+    last = fitted(x)(100, history=x).sample((300,))[:, -1]
+    assert (last[:, 1] - 2 * last[:, 0]).square().mean().sqrt() < 0.8
+    assert_close(last.mean(0) - x[-1], torch.tensor([50.0, 100, 50]), rtol=0.4, atol=0)
+    assert (last[:, 2] - last[:, 0]).std().item() == pytest.approx(200**0.5, rel=0.3)
+
+
+@pytest.mark.parametrize("slope", [0.8, 0.3, -0.6])
+def test_a_shock_beyond_the_training_range_dies_away_at_the_usual_rate(slope):
+    found = medians(fitted(autoregression(300, 30, slope), 1), 3, torch.tensor([[0.0], [20]]))
+    assert_close(found[:, 0], 20 * slope ** torch.arange(1, 4), atol=1, rtol=0)
+
+
+def test_a_seasonal_lag_is_found():
+    x = torch.randn(900, 1)
+    for t in range(12, 900):
+        x[t] += 0.9 * x[t - 12]
+    truth = Normal(0.9 * x[588:-12], 1).log_prob(x[600:]).mean()
+    assert truth - fitted(x[:600])(300, history=x[:600]).log_prob(x[600:]) / 300 < 0.1
+
+
+def test_the_linear_model_never_explodes():
+    x = 1.05 ** torch.arange(100.0)[:, None] + 0.01 * torch.randn(100, 1)
+    assert medians(fitted(x, 1), 200, x).max() < 100 * x.max()  # growth would make it 17,000
+
+
+def test_a_price_that_mostly_stays_put_keeps_its_peak():
+    moves = autoregression(1, 2000, 0.9)[0] * (torch.rand(2000, 1) < 0.5)
+    module = small()
+    module.initialize(moves.cumsum(0))
+    assert module.differencing.slopes is None
+
+
+@pytest.mark.parametrize("case", ["constant", "copies", "two steps", "unknown"])
+def test_degenerate_series_fit(case):
+    walk = autoregression(1, 40, 1)[0]
+    other = {"constant": 0 * walk, "unknown": nan * walk}.get(case, walk)
+    x = torch.cat([walk, other], -1)[: 2 if case == "two steps" else None]
+    module = ar.SequenceModule([ar.Real()] * 2, hidden=2)
+    ar.fit(module, x, epochs=1, batch_size=2048, progress=False)
+    assert module(3, history=x[:2]).sample().isfinite().all()
+
+
+@pytest.mark.slow
+def test_twins_with_holes_are_learned_as_tight_as_they_are():
+    level = autoregression(40, 20, 0.7)
+    x = hide(torch.cat([level, level + 0.05 * torch.randn_like(level)], -1), 0.2)
+    gap = fitted(x, 8)(10).sample((1000,))[:, 1:].diff()
+    assert gap.abs().median().item() == pytest.approx(0.05 * 0.674, rel=0.25)
 
 
 def test_the_state_remembers_what_the_last_rows_do_not_show():
@@ -107,7 +191,8 @@ def batches(lengths):
     module = small()
     form = RowFormat(internals(module).schema, module.scale, None)
     group, noise = ProcessGroup(module), Noise(0)
-    train, valid = SequenceReader(module, form).read("data", sequences, None).split(0.1, noise)
+    reader = SequenceReader(module, form, internals(module).objective())
+    train, valid = reader.read("data", sequences, None).split(0.1, noise)
     train, valid = list(train.shuffled(500, 1, group, noise)), list(valid.in_order(group))
     steps = [torch.cat([batch.cells.known[:, 0] for batch in part]) for part in (train, valid)]
     assert torch.equal(torch.cat(steps).sort().values, torch.arange(sum(lengths)).float())
@@ -121,9 +206,9 @@ def test_whole_sequences_are_held_out_and_little_is_padding():
     assert torch.cat([batch.context.present.flatten() for batch in train]).float().mean() > 0.8
 
 
-def test_one_series_is_split_by_time_and_trained_in_windows():
+def test_one_series_is_split_into_stretches_and_trained_in_windows():
     train, held_out, _ = batches([20_000])
-    assert held_out.min() == 18_000
+    assert len(held_out) == 2000 and held_out.max() == 17_999  # so the newest are trained on
     assert max(batch.context.x.shape[1] for batch in train) <= 1.25 * TRAINING_WINDOW
     assert max(batch.context.x.numel() for batch in train) < 1000
 
@@ -138,6 +223,7 @@ X = torch.ones(3, 1)
         (0, [X, X[:0]], {}, "sequence 1 of data is empty"),
         (0, np.full((2, 3, 1), np.nan), {}, "sequence 0 of data is empty"),
         (0, [X, torch.ones(3, 2)], {}, r"sequence 1 of data must have shape \(steps, 1\)"),
+        (0, X[:, 0], {}, r"found \(3,\); write data\[:, None\]"),
         (0, [X / 0], {}, "column 0 of data holds inf"),
         (0, [X[:1]], {}, "too few steps"),
         (0, [[1.0]], {}, "each entry of data must be"),

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ..._chunks import chunk_size
 from ..._evidence import Cells
 from ..._models.joint import Joint
-from ..._progress import shows_progress
+from ..._progress import progress_bar
 from ..._tensors import choose, log_mean, responsibility
 from ..._variables import Noise
 from ..moments import mean_and_variance, moment_start
@@ -23,7 +23,6 @@ from .member import KEPT_NUMBERS, MemberPosterior, exact_states
 PARTICLES = 10_000  # the default, which makes a probability good to about 0.01
 WORK = 3e11  # the multiply-adds for one row that a core does in seconds, which lower that default
 MIN_PARTICLES = 200  # but not so far that the ess could never pass the warning's 100
-PATIENCE = 3  # seconds, after which a progress bar appears unasked
 
 
 def default_particles(joint: Joint) -> int:
@@ -58,7 +57,7 @@ class MixturePosterior:
         max_states = exact_states(asked, len(self.schema))
         room = KEPT_NUMBERS // len(queries)
         self.members: list[MemberPosterior] = []
-        with _progress_bar(len(queries) * self.shape.numel(), progress) as bar:
+        with progress_bar("posterior", len(queries) * self.shape.numel(), progress) as bar:
             for number, query in enumerate(queries):
                 report = functools.partial(_advance, bar, number * len(query))
                 own = noise.branch(number)
@@ -137,16 +136,6 @@ class MixturePosterior:
                 f"cannot {what}: the evidence of row {int(torch.nonzero(~possible)[0])} has "
                 "probability zero, or, if it is not exact, is too rare for any particle to meet"
             )
-
-
-def _progress_bar(total: int, progress: bool | None) -> tqdm:
-    return tqdm(
-        desc="posterior",
-        total=total,
-        bar_format="{l_bar}{bar}| [{elapsed}<{remaining}]",
-        delay=0 if progress else PATIENCE,
-        disable=not shows_progress(progress),
-    )
 
 
 def _advance(bar: tqdm, before: int, done: float) -> None:

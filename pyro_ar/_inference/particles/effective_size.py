@@ -31,6 +31,13 @@ def effective_share(log_weight: Tensor, log_ratio: Tensor) -> Tensor:
     return 1 / (len(log_weight) * (2 * normalized(log_weight).log() + log_ratio).exp().nansum(0))
 
 
+def distinct_count(ancestor: Tensor, ancestors: int) -> Tensor:
+    """The effective number (R,) of so many ``ancestors`` among equally weighted copies (P, R)."""
+    copies = ancestor.new_zeros(ancestors, ancestor.shape[1])
+    copies.scatter_add_(0, ancestor, torch.ones_like(ancestor))
+    return len(ancestor) ** 2 / copies.square().sum(0)
+
+
 def evidence_variance(weight: Tensor, ancestor: Tensor) -> Tensor:
     """The variance (R,) of the log of the estimated evidence, from normalised weights (P, R)."""
     return (_concentration(weight, ancestor) - 1 / len(weight)).clamp(min=0)

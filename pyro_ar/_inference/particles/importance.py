@@ -52,7 +52,7 @@ class ImportanceSampler(Solver):
     particles: int
 
     def solutions(self, query: Query, noise: Noise) -> Iterator[Solution]:
-        checks.fits("one row's particles", MULTIPLES[-1] * self.particles, query.schema.outputs)
+        checks.fits("one row's particles", MULTIPLES[-1] * self.particles, query.chain.width)
         seed = noise.next_seed()
         for multiple in MULTIPLES:
             count = multiple * self.particles

@@ -48,7 +48,7 @@ class Sampler(Solver):
                 f"particles=0 allows only exact answers, but the unknown cells of row "
                 f"{int(query.rows[0])} are not finite or have too many joint values"
             )
-        checks.fits("one row's particles", self.particles, query.schema.outputs)
+        checks.fits("one row's particles", self.particles, query.chain.width)
         reference = self._last_completions(query)
         if reference is None:
             for rows, plan in self._groups(query, noise.branch(0)):
