@@ -1,7 +1,6 @@
 """The marginal likelihood of rows that are known in part."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,26 +16,18 @@ from .query import Query
 from .solver import Solver, solve
 
 
-class LogMarginal(NamedTuple):
-    log_prob: Tensor  # (...)
-    estimated: bool  # whether any of it came from particles
-
-
 def evidence_solvers(sampler: Solver, exact_states: int = MAX_STATES) -> list[Solver]:
     """The solvers, in order, for when only the probability of the evidence is wanted."""
     return [Eliminator(marginals=False), Enumerator(exact_states, marginals=False), sampler]
 
 
-def log_marginal(
-    joint: Joint, cells: Cells, solvers: Sequence[Solver], noise: Noise
-) -> LogMarginal:
-    """The log-probability of checked evidence."""
+def log_marginal(joint: Joint, cells: Cells, solvers: Sequence[Solver], noise: Noise) -> Tensor:
+    """The log-probability (...) of checked evidence."""
     shape = joint.shape_with(cells.known)
     if not shape.numel() or (cells.complete and cells.weights is None):
         unchecked = Joint(joint.chains, joint.batch_shape, validate=False)
-        return LogMarginal(unchecked.log_prob(cells.known), estimated=False)
+        return unchecked.log_prob(cells.known)
     joint.refuse_nan()
-    estimated = False
     by_member = []
     for member, chain in enumerate(joint.chains):
         rows = []
@@ -44,7 +35,6 @@ def log_marginal(
         for solution in solve(Query.of(chain, cells, shape), solvers, noise.branch(member)):
             rows.append(solution.query.rows)
             parts.append(solution.log_evidence)
-            estimated |= solution.particles > 0
         by_member.append(torch.cat(parts)[torch.cat(rows).argsort()].reshape(shape))
     log_prob = by_member[0] if len(by_member) == 1 else log_mean(torch.stack(by_member))
-    return LogMarginal(log_prob.to(joint.like.dtype), estimated)
+    return log_prob.to(joint.like.dtype)

@@ -96,7 +96,7 @@ class NanMasked(RowDistribution):
         if self.particles and _must_repeat():
             solver = ImportanceSampler(self.particles)
             noise = Noise(0)
-        return log_marginal(joint, cells, evidence_solvers(solver), noise).log_prob
+        return log_marginal(joint, cells, evidence_solvers(solver), noise)
 
 
 def _must_repeat() -> bool:

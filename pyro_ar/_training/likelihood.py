@@ -173,7 +173,7 @@ class Validator:
 
 def _marginal(solvers: Sequence[Solver], noise: Noise) -> Marginal:
     def marginal(joint: Joint, cells: Cells) -> Tensor:
-        return log_marginal(joint, cells, solvers, noise).log_prob
+        return log_marginal(joint, cells, solvers, noise)
 
     return marginal
 

@@ -239,11 +239,11 @@ def test_with_shared_noise_a_row_scores_the_same_among_any_others(sharpness):
     x = hide(joint.sample(torch.Size([12]), Noise()), 0.4)
 
     @torch.no_grad()
-    def scores(rows):
-        return log_marginal(joint, Cells(rows), solvers, Noise(0, shared=True))
+    def scores(rows, seed=0):
+        return log_marginal(joint, Cells(rows), solvers, Noise(seed, shared=True))
 
-    assert scores(x).estimated
-    assert_close(scores(x).log_prob, torch.cat([scores(row[None]).log_prob for row in x]))
+    assert not torch.equal(scores(x), scores(x, seed=1))  # so some rows are estimated
+    assert_close(scores(x), torch.cat([scores(row[None]) for row in x]))
 
 
 @pytest.mark.parametrize("room", [0, 10**6])

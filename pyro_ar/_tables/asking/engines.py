@@ -37,7 +37,7 @@ class Inference:
 
     def scores(self, x: Tensor) -> Tensor:
         solvers = evidence_solvers(Sampler(self.particles))
-        return log_marginal(self.joint, Cells(x), solvers, Noise(0, shared=True)).log_prob
+        return log_marginal(self.joint, Cells(x), solvers, Noise(0, shared=True))
 
     def given_earlier(self, x: Tensor) -> Tensor:
         terms = torch.zeros_like(x)
