@@ -66,6 +66,17 @@ def seeded(seed: int) -> Iterator[None]:
         pyro.util.set_rng_state(state)
 
 
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """For training: Ctrl-C between two of its lines leaves no handler running and no switch moved.
+
+    A handler that exits by an exception also removes those that began after it.
+    """
+    validating = pyro.distributions.is_validation_enabled()
+    with Messenger(), pyro.validation_enabled(validating), torch.enable_grad():
+        yield
+
+
 def near_origin(prior: Any, device: torch.device | None) -> Tensor:
     """A value of a continuous site whose unconstrained coordinates are standard normal.
 

@@ -462,6 +462,7 @@ def test_ctrl_c_leaves_a_trained_guide_as_good(kind, brief, monkeypatch):
         if next(left, None) is None:
             for parameter in guide.parameters():
                 parameter.data += 1  # as if in the middle of a wild step
+            poutine.block().__enter__()  # and of a handler's start
             raise KeyboardInterrupt
 
     fit_guide(conjugate, guide := kind(conjugate), y := torch.tensor([0.3]), steps=60)
@@ -470,6 +471,7 @@ def test_ctrl_c_leaves_a_trained_guide_as_good(kind, brief, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fit_guide(conjugate, guide, y)
     assert guide.median()["z"] == pytest.approx(median.item(), abs=0.03)
+    assert not poutine.runtime.am_i_wrapped()
 
 
 def test_pareto_k_ignores_the_default_device():

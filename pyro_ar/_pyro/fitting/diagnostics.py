@@ -50,7 +50,7 @@ def doubt_about(trained: Trained) -> str | None:
     """Why a result's draws cannot be trusted and what to do about it, if they cannot."""
     log_weights = trained.draws.log_weights
     reasons = []
-    advice = "Try AutoNADE for the sites in doubt, or NUTS"
+    advice = "Try one AutoNADE for the whole model, or NUTS"
     if log_weights is not None and not are_trusted(log_weights):
         if trained.particles is None:
             reason = _doubt_from_weights(trained.draws)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..guides.row import RowDensity, RowModule
+from ..handlers import interruptible
 from ..objectives.elbo import leave_one_out_surrogate
 from ..objectives.subsamples import covering, covering_size
 from .descent import Descent, Rollback, Schedule, minimize
@@ -35,6 +36,7 @@ GRADIENT_FLOOR = 20  # nats below the median log-weight, and as many median devi
 VERDICT_FLOOR = 1000  # lower, so that a few draws between modes count about as in the true loss
 
 
+@interruptible()
 def fit_to_particles(
     row: RowModule, target: ModelTarget, steps: int | None, progress: bool
 ) -> Trained:

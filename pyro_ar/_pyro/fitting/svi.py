@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..batching import Tensors, broadcasts, joined, selected
-from ..handlers import Given, Program, plate_nesting
+from ..handlers import Given, Program, interruptible, plate_nesting
 from ..objectives.elbo import LeaveOneOutELBO
 from ..objectives.enumeration import SumOut, is_enumerated
 from ..objectives.signals import TracePair
@@ -46,6 +46,7 @@ def training_schedule(rate: float, steps: int | None) -> Schedule:
     return Schedule(rate, planned, int(WARM_SHARE * planned), steps or MOST_STEPS)
 
 
+@interruptible()
 def fit_by_svi(problem: Problem, steps: int | None, progress: bool) -> Trained:
     """Train the guide and the model's own parameters."""
     nesting = vectorized_nesting(problem)

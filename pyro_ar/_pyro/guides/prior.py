@@ -148,6 +148,7 @@ def changing_site(name: str, change: str) -> ValueError:
 
 def _is_vague(cells: Tensor) -> bool:
     """Whether a constrained site's draws (N, n) spread very widely, or overflow."""
-    if not cells.numel() or cells.isnan().all(0).any():  # outside the support, which is an error
+    is_outside = cells.isnan().all(0).any()  # the support, which is an error instead
+    if is_outside or not cells.numel():
         return False
     return not (cells.std(0).max() <= VAGUE_SCALE and cells.abs().max() <= SATURATED)
