@@ -44,7 +44,7 @@ def test_resampling_mends_a_rough_guide_and_plates_come_whole(batch):
 
 
 def test_weights_that_cannot_be_trusted_leave_the_draws_alone_and_the_warning_says_how_far():
-    with pytest.warns(UserWarning, match=r"move 'level' by about (19|2[0-3]) dev.*Try one AutoNADE"):
+    with pytest.warns(UserWarning, match=r"move 'level' by about (19|2[0-3]) dev.*one AutoNADE"):
         result = judged(level_model, fixed_guide(MEAN + 21 * DEVIATION, DEVIATION))
     assert len(result.sample(50)["level"].unique()) == 50
 

@@ -1,5 +1,6 @@
 """A Pyro model as the target of tempered SMC, over the row of an ``AutoNADE``."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -30,7 +31,7 @@ from .hamiltonian import Hamiltonian
 from .noncentring import NonCentring
 from .svi import Problem
 
-LEAST_HAMILTONIAN = 10  # continuous columns: with fewer, cheaper moves do as well
+LEAST_HAMILTONIAN = 10  # continuous columns: with fewer and no hierarchy, cheaper moves do
 WIDE_SPREAD = 3.0  # of asinh(x) for a number without a usable prior: 1 in 100 lies beyond 1,000
 
 Scorer = Callable[[Tensor], Tensor]  # from rows (P, D) to their log prior and log joint (P, 2)
@@ -105,14 +106,15 @@ class ModelTarget(Target):
     def _hamiltonians(self, rows: Tensor) -> list[Hamiltonian]:
         columns = torch.nonzero(self.resolution == 0)[:, 0]
         noncentring = NonCentring.of(self.model, self.layout, rows)
-        if len(columns) < LEAST_HAMILTONIAN and noncentring is None:
+        is_worth_it = len(columns) >= LEAST_HAMILTONIAN or (noncentring and self.is_batched)
+        if not is_worth_it:
             return []
-        coordinates = [None] if noncentring is None else [noncentring, None]
-        moves = [Hamiltonian(self.score, columns, self.chunk, own) for own in coordinates]
-        try:
-            moves[0].at(rows[:, None], 1.0)
-        except RuntimeError:  # the model has no derivative, as when it calls NumPy
-            return []
+        moves = []
+        for coordinates in [noncentring, None] if noncentring else [None]:
+            move = Hamiltonian(self.score, columns, self.chunk, coordinates)
+            with contextlib.suppress(RuntimeError):  # there is no derivative, as through NumPy
+                move.at(rows[:, None], 1.0)
+                moves.append(move)
         return moves
 
     def _score(self, rows: Tensor) -> Tensor:
@@ -217,9 +219,8 @@ def _is_improper(site: Any) -> bool:
         prior.sample()
     except NotImplementedError:
         return True
-    return isinstance(prior, MaskedDistribution) or (
-        site["mask"] is not None and not is_padded(site)
-    )
+    is_switched_off = site["mask"] is not None and not is_padded(site)
+    return is_switched_off or isinstance(prior, MaskedDistribution)
 
 
 def _wide_spread(site: Site) -> float:
