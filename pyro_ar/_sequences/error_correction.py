@@ -50,6 +50,10 @@ class Design(NamedTuple):
         constant = self.targets.new_ones(len(self.targets), 1)
         return torch.cat([constant, self.controls, self.lags.flatten(1)], -1)
 
+    def curves(self) -> Tensor:
+        """The squared levels (S, N), or far lags would stand in for a curved dependence."""
+        return self.levels.nan_to_num().square()
+
     def is_ample(self) -> bool:
         regressors = self.short_run().shape[1] + int(self.drifts.sum())
         return len(self.targets) >= ROWS_PER_REGRESSOR * regressors + self.targets.shape[1]
@@ -113,9 +117,8 @@ def _best_order(design: Design) -> int | None:
 def _criteria(rows: Design) -> Tensor:
     """Akaike's (1 + P,) for small samples, of each order, with free slopes on the levels."""
     count, most, width = rows.lags.shape
-    # Far lags would otherwise stand in for a curved dependence, which a network learns better.
-    curves = rows.levels.nan_to_num().square()
-    columns = torch.cat([curves, rows.levels[:, rows.drifts], rows.short_run(), rows.targets], -1)
+    levels = rows.levels[:, rows.drifts]
+    columns = torch.cat([rows.curves(), levels, rows.short_run(), rows.targets], -1)
     # Each column of the Cholesky factor is what one regressor explains beyond the earlier ones.
     explained = torch.linalg.cholesky(_covariance(columns))[-width:]
     criteria = []
@@ -152,8 +155,10 @@ def _slopes(rows: Design, directions: Tensor) -> Tensor:
     """By least squares, where only some combinations (M, r) of the levels may count."""
     _, order, width = rows.lags.shape
     gaps = rows.levels[:, rows.drifts] @ directions
-    found = _regress(rows.targets, torch.cat([rows.short_run(), gaps], -1))
-    _, of_lags, of_gaps = found.split([1 + rows.controls.shape[1], order * width, gaps.shape[1]])
+    regressors = torch.cat([rows.curves()[:, ~rows.drifts], rows.short_run(), gaps], -1)
+    found = _regress(rows.targets, regressors)
+    sizes = [order * width, gaps.shape[1]]
+    _, of_lags, of_gaps = found.split([len(found) - sum(sizes), *sizes])
     slopes = found.new_zeros(1 + order, width, width)
     slopes[0, rows.drifts] = directions @ of_gaps
     slopes[1:] = of_lags.view(order, width, width)
