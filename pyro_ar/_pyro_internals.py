@@ -1,5 +1,7 @@
 """The private names of Pyro that the library uses, bar the hooks that its subclasses override."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import pyro
@@ -16,6 +18,17 @@ def handlers() -> list[Messenger]:
 def show(message: Any, handler: Messenger) -> None:
     """Let one handler act on a message, as it would before the site gets its value."""
     handler._process_message(message)
+
+
+@contextlib.contextmanager
+def free_plate_dims() -> Iterator[None]:
+    """Let plates take the dimensions of those around them, which ``poutine.block`` does not."""
+    taken = runtime._DIM_ALLOCATOR._stack
+    runtime._DIM_ALLOCATOR._stack = []
+    try:
+        yield
+    finally:
+        runtime._DIM_ALLOCATOR._stack = taken
 
 
 def enumeration_dims() -> list[int]:

@@ -26,3 +26,12 @@ def in_dispatch_mode() -> bool:
 def has_memory(tensor: Tensor) -> bool:
     """Whether a tensor's numbers are stored, unlike a batched tensor's or a lazy zero's."""
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def buffer_names(module: torch.nn.Module) -> list[str]:
+    """Those of all the buffers within a module, including any that are None at present."""
+    return [
+        f"{path}.{name}" if path else name
+        for path, part in module.named_modules()
+        for name in part._buffers
+    ]

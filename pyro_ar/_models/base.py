@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -85,7 +85,13 @@ class RowDistribution(TorchDistribution):
 
     def _rows(self, value: Tensor, name: str = "value") -> Tensor:
         checks.ends_with(name, checks.tensor(name, value), self.event_shape)
+        for watcher in self._watchers:
+            watcher(value)
         return value
+
+    @property
+    def _watchers(self) -> list[Callable[[Tensor], None]]:
+        return [chain.watcher for chain in self._chains if chain.watcher is not None]
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
@@ -182,7 +188,10 @@ class Density(RowDistribution):
             (tensor(0.5000), tensor(True))
         """
         self._require_one_order("sample_sites", "give whole rows one site, with pyro.sample")
-        return self._sites(self._joint, names).sample(obs)
+        values = self._sites(self._joint, names).sample(obs)
+        for watcher in self._watchers:
+            watcher(torch.stack(torch.broadcast_tensors(*values.values()), -1))
+        return values
 
     def _require_one_order(self, method: str, remedy: str) -> None:
         order = self._schema.order
@@ -235,6 +244,11 @@ def joint_of(d: Any) -> Joint:
         hint = "; call the module to get its distribution" if isinstance(d, nn.Module) else ""
         raise TypeError(f"expected a pyro_ar distribution, found {type(d).__name__}{hint}")
     return d._joint
+
+
+def watch(d: RowDistribution, watcher: Callable[[Tensor], None]) -> None:
+    """Tell of the rows that a module's new distribution scores, or anything built from it."""
+    d._chains[0].watcher = watcher
 
 
 def validating() -> bool:

@@ -45,6 +45,7 @@ class Chain(ABC):
     schema: Schema
     event_dims: ClassVar[dict[str, int]]  # of each attribute that holds a tensor, or None
     triangular: ClassVar[str] = ""  # the one that counts only where an input precedes an output
+    watcher: Callable[[Tensor], None] | None = None  # told of the rows (..., D) that users score
 
     @abstractmethod
     def conditionals(self, x: Tensor) -> Conditionals:

@@ -1,5 +1,6 @@
 """What every module shares: units, context, the order, and knowing whether it is untouched."""
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +14,11 @@ from .. import _checks as checks
 from .._tensors import thinned
 from .._variables import Real, Schema, Units, Variable
 from . import start
-from .base import Density, make_picklable, validating
+from .base import Density, make_picklable, validating, watch
 from .inputs import checked_contexts, checked_rows, require_context, require_finite
 from .objective import Objective
 from .parameters import keeping_frozen
+from .untouched import require_near
 
 OPTIONAL = ("tails", "context_tails")  # buffers that only data with outliers brings
 FLOOR_ROWS = 1024  # in which to look for a column that others determine
@@ -72,6 +74,32 @@ class DensityModule(nn.Module):
         if not len(x):
             raise ValueError("data has no rows, expected at least one")
         self._initialize(Sample(x, contexts, len(x)))
+
+    def log_prior(self, *, rows: int = 1000) -> Tensor:
+        """Minus the penalty that ``fit`` applies by default, as a scalar.
+
+        In an SVI loop of your own, add it with ``pyro.factor``, outside any plate. Without it a
+        module soon learns its rows by heart. ``fit`` and ``fit_guide`` add it themselves.
+
+        Args:
+            rows: How many rows the module is trained on. Only an orderless NADE's penalty varies.
+
+        Examples:
+            >>> nade = ar.NADEModule(4, hidden=8)
+            >>> def model(x):
+            ...     pyro.factor("penalty", ar.register("nade", nade).log_prior())
+            ...     with pyro.plate("rows", len(x)):
+            ...         pyro.sample("x", nade(), obs=x)
+            >>> bool(nade.log_prior() < 0)
+            True
+        """
+        rows = checks.whole("rows", rows, 1)
+        total = next(self.parameters()).new_zeros(())
+        for objective in (part._objective() for part in self._parts()):
+            size = sum(weight.abs().sum() for weight in objective.penalised())
+            penalty = objective.defaults(rows).l1[0] * size
+            total = total + objective.log_prior(rows * objective.members) - penalty
+        return total
 
     def _initialize(self, sample: Sample) -> None:
         raise NotImplementedError
@@ -135,6 +163,26 @@ class AutoregressiveModule(DensityModule):
         for name in OPTIONAL:
             self.register_buffer(name, None)
         self._initial_checksum: int | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        d = super().__call__(*args, **kwargs)
+        if self._awaits_start_in_pyro():
+            context = context_among(args, kwargs)
+            if context is not None:
+                require_near("the context", context, [True] * self.context_features)
+            scaled = [variable.scaled for variable in self.variables]
+            watch(d, functools.partial(require_near, "the data", scaled=scaled))
+        return d
+
+    def _awaits_start_in_pyro(self) -> bool:
+        """Whether Pyro is about to train these weights, and nothing has set them."""
+        if self._initial_checksum is None or not (validating() and torch.is_grad_enabled()):
+            return False
+        if not any(hasattr(parameter, "unconstrained") for parameter in self.parameters()):
+            return False  # Pyro gives that attribute to what it holds
+        if not self._is_fresh():
+            self._initial_checksum = None
+        return self._initial_checksum is not None
 
     def _start(self, x: Tensor, context: Tensor | None) -> None:
         """Set starting weights from rows in the user's units and standardised contexts."""
@@ -214,6 +262,11 @@ class AutoregressiveModule(DensityModule):
                 room = self.get_buffer(scale).new_zeros(len(self.get_buffer(scale)), 2)
                 setattr(self, name, room if name in own else None)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def context_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """The context in the arguments of a call to a module."""
+    return next((arg for arg in args if isinstance(arg, Tensor)), kwargs.get("context"))
 
 
 def fit_units(x: Tensor, variables: Sequence[Variable]) -> Units:

@@ -39,6 +39,8 @@ def map_particles(function: Callable[[Tensors], Tensors], values: Tensors, width
     ``width`` is how many numbers the function's largest tensor holds.
     """
     count = len(next(iter(values.values())))
+    if count == 1:  # outside vmap, this library's models keep their kernels
+        return {name: result[None] for name, result in function(selected(values, 0)).items()}
     size = chunk_size(width)
     try:
         chunks = [slice(first, first + size) for first in range(0, count, size)]

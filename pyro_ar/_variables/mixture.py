@@ -76,6 +76,16 @@ class Mixture(Variable):
         locations, scales = starting_components(z, self.components)
         return torch.cat([z.new_zeros(self.logits), locations, scales.expm1().log()])
 
+    def gathered(self, outputs: Tensor, share: float) -> Tensor:
+        """The same mean and variance, with the components at this share of their distances."""
+        logits, locations, raw = outputs.tensor_split([self.regressed.start, self.regressed.stop])
+        weights = (logits if self.logits else torch.zeros_like(locations)).softmax(0)
+        offsets = locations - weights @ locations
+        variances = F.softplus(raw).square() + (1 - share**2) * weights @ offsets.square()
+        scales = variances.sqrt()
+        raw = scales + (-(-scales).expm1()).log()  # the inverse of softplus
+        return torch.cat([logits, locations - (1 - share) * offsets, raw])
+
     def cover(self, outputs: Tensor, outliers: Tensor, share: float) -> Tensor:
         """Lay the last component over the outliers, if it has a weight of its own."""
         if self.logits < 2:

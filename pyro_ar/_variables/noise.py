@@ -64,10 +64,10 @@ class Noise:
         """The two numbers that a draw of each entry of ``like`` takes."""
         return Uniforms(self.uniform(like), self.uniform(like))
 
-    def systematic(self, weight: Tensor) -> Tensor:
-        """The parents (P, R) that systematic resampling picks by weights (P, R)."""
-        steps = torch.arange(len(weight), device=weight.device)[:, None]
-        return choose(weight, (steps + self.uniform(weight[:1])) / len(weight))
+    def systematic(self, weight: Tensor, count: int | None = None) -> Tensor:
+        """The parents (count, R), by default P, that systematic resampling picks by (P, R)."""
+        steps = torch.arange(count or len(weight), device=weight.device)[:, None]
+        return choose(weight, (steps + self.uniform(weight[:1])) / len(steps))
 
     def permutation(self, count: int) -> Tensor:
         """A shuffled ``arange(count)`` on the CPU."""

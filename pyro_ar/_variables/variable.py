@@ -89,6 +89,10 @@ class Variable(ABC):
         """The outputs that a linear model lets vary."""
         return slice(0, self.outputs)
 
+    def gathered(self, outputs: Tensor, share: float) -> Tensor:
+        """Starting outputs (O,) whose mixture components, if there are any, overlap more."""
+        return outputs
+
     @property
     def floor(self) -> float:
         """The least spread of a continuous conditional, in network units; 0 for any other."""

@@ -534,7 +534,7 @@ def impossible():
     "message, call",
     [
         ("steps must be at least 1", lambda: fit_guide(impossible, impossible, steps=0)),
-        ("guide must be callable", lambda: fit_guide(impossible, None)),
+        ("guide must be callable", lambda: fit_guide(impossible, "guide")),
         ("not finite at any", lambda: fit_guide(impossible, ar.AutoNADE(impossible))),
         ("within the support", lambda: fit_guide(two_heads, ar.AutoNADE(two_heads))),
         (

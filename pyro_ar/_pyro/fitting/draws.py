@@ -33,3 +33,6 @@ class Trained(NamedTuple):
     converged: bool = True  # False if the loss was still falling, and that may matter
     is_nade: bool = False  # whether it is an AutoNADE, which is then no advice
     particles: Particles | None = None
+    # Adds the latents in a plate of rows to so many draws, if those have the global ones alone.
+    complete: Callable[[Tensors, int], Tensors] | None = None
+    doubt: str | None = None  # about some of those rows

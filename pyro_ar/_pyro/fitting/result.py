@@ -34,6 +34,7 @@ class PosteriorSampler:
         """``names`` are those of the parameters that the two read."""
         self.model = model
         self.draw = trained.draw
+        self.complete = trained.complete
         self.parameters = {}
         for name in names:
             if name in pyro.get_param_store():
@@ -47,7 +48,12 @@ class PosteriorSampler:
 
     @torch.no_grad()
     def latents(self, count: int) -> Tensors:
-        """The guide's sites (count, *shape), by sampling-importance-resampling where it is safe."""
+        """The guide's sites (count, *shape)."""
+        values = self._resampled(count)
+        return values if self.complete is None else self.complete(values, count)
+
+    def _resampled(self, count: int) -> Tensors:
+        """By sampling-importance-resampling, where that is safe."""
         if self.effective_share is None:
             return self.draw(count).values
         pool = max(math.ceil(count * min(1 / self.effective_share, MAX_POOL)), LEAST_POOL)

@@ -1,8 +1,8 @@
 """An automatic guide: one NADE over all of a model's latent sites."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -16,12 +16,17 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._models.nade import NADE
-from ..._pyro_internals import module_name
+from ..._pyro_internals import free_plate_dims, module_name
+from ..handlers import Run
 from . import store
 from .as_prior import GuidePrior
 from .prior import InitFunction
 from .prior_traces import RUNS, trace_prior
 from .row import RowDensity, RowModule
+from .rows.finding import find_rows
+from .rows.guide import RowGuide
+from .rows.particles import RowSampler
+from .rows.sites import RowSite
 from .sites import SiteLayout
 
 SUMMARY_DRAWS = 10_000  # behind a median or a quantile
@@ -31,9 +36,12 @@ class AutoNADE(AutoGuide):
     """A guide that draws all the latent sites, discrete and continuous, from one ``NADE``.
 
     Bernoulli, categorical and count sites become discrete columns. A continuous site becomes
-    ``Real`` columns through ``biject_to``, so it can have several modes. Sites in a plate join
-    the row, which rules out subsampling them. Train it with ``fit_guide``, or by SVI with
-    ``LeaveOneOutELBO``.
+    ``Real`` columns through ``biject_to``, so it can have several modes. Train it with
+    ``fit_guide``, or by SVI with ``LeaveOneOutELBO``.
+
+    Under ``fit_guide``, the latents in a long or subsampled plate of independent rows are drawn row
+    by row, by importance sampling, given the others. Under plain SVI they join the one NADE, which
+    rules out subsampling them.
 
     The first call runs the model 256 times, at once if it broadcasts. The guide starts with the
     centre and half the spread of the values in those runs, and refuses a model whose sites differ
@@ -73,12 +81,21 @@ class AutoNADE(AutoGuide):
         self.components = checks.whole("components", components, 1)
         self.init_loc_fn = init_loc_fn
         self._layout = SiteLayout([])
+        self._run: Run | None = None  # the model, with the arguments of the first call
+        self._waiting: dict[str, Tensor] = {}  # a state_dict that came before that call
+        self.rows: RowGuide | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site, given the model's arguments. Returns the values by name."""
-        density = self._density(*args, **kwargs)
-        nade = _ScoredOnce(density.nade)
+        self._set_up(*args, **kwargs)
         plates = self._create_plates(*args, **kwargs)
+        row, values = self._draw_row(plates) if self._layout.variables else (torch.empty(0), {})
+        return values if self.rows is None else values | self.rows(row, plates, _Share)
+
+    def _draw_row(self, plates: dict[str, pyro.plate]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Make the sites that the NADE draws. Returns its row (..., D) and their values."""
+        density = self.row.density()
+        nade = _ScoredOnce(density.nade)
         # The row carries the score function, and the model's own sites carry its density, since
         # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
         with poutine.mask(mask=False):
@@ -95,7 +112,7 @@ class AutoNADE(AutoGuide):
                 for frame in site.plates:
                     stack.enter_context(plates[frame.name])
                 values[site.name] = pyro.sample(site.name, share)
-        return values
+        return row, values
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's value at the median of each of its columns, from 10,000 draws.
@@ -108,7 +125,7 @@ class AutoNADE(AutoGuide):
         for site, columns in self._layout:
             for column in (columns.start + label for label in site.labels):
                 row[column] = rows[:, column].long().bincount().argmax()
-        return self._layout.values(row)
+        return self._layout.values(row) | self._row_summary(rows, RowSite.median)
 
     def quantiles(
         self, quantiles: Sequence[float] | Tensor, *args: Any, **kwargs: Any
@@ -117,16 +134,20 @@ class AutoNADE(AutoGuide):
         levels = torch.as_tensor(quantiles, dtype=torch.float64, device="cpu")
         if levels.dim() != 1 or not ((levels >= 0) & (levels <= 1)).all():
             raise ValueError(f"quantiles must be a list of numbers from 0 to 1, found {quantiles}")
-        ranks = (levels * (SUMMARY_DRAWS - 1)).long()
+
+        def at_levels(draws: Tensor) -> Tensor:
+            return draws.sort(0).values[(levels * (len(draws) - 1)).long()]
+
         rows = self._draws(*args, **kwargs)
-        return {name: own.sort(0).values[ranks] for name, own in self._layout.draws(rows).items()}
+        found = {name: at_levels(own) for name, own in self._layout.draws(rows).items()}
+        return found | self._row_summary(rows, lambda _, draws: at_levels(draws))
 
     def as_prior(self, *args: Any, **kwargs: Any) -> Callable[[], dict[str, Tensor]]:
         """A frozen copy to call in another model, so that yesterday's posterior is today's prior.
 
         Calling it makes the same sites by the same names, with this guide's density, and returns
-        their values. A site's plates become part of its event. The model's arguments are needed
-        only if this guide has never run.
+        their values. A site's plates become part of its event. Latents that are drawn row by row
+        are left out. The model's arguments are needed only if this guide has never run.
 
         Examples:
             >>> def model(prior, y):
@@ -140,27 +161,74 @@ class AutoNADE(AutoGuide):
             >>> guide.median()["level"].round()
             tensor(11.)
         """
-        density = self._density(*args, **kwargs).frozen()
+        self._set_up(*args, **kwargs)
+        if not self._layout.variables:
+            raise ValueError("as_prior needs a global latent, but all are in the plate of rows")
+        density = self._density().frozen()
         return GuidePrior(self._layout, density)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        model = functools.partial(self.model, *args, **kwargs)
-        found = trace_prior(model, self.init_loc_fn, self.components)
-        self._layout = found.layout
-        self._prototype_frames = {f.name: f for site, _ in found.layout for f in site.plates}
-        self.row = RowModule(found.layout.variables, found.rows, self.hidden)
+        self._run = functools.partial(self.model, *args, **kwargs)
+        if self._waiting or self._rows_in_store():
+            return self._restore_rows()
+        found = trace_prior(self._run, self.init_loc_fn, self.components)
+        self._lay_out(found.layout, found.rows, None)
         self.prototype_trace = found.trace
 
+    def _lay_out(self, layout: SiteLayout, starts: Tensor, sampler: RowSampler | None) -> None:
+        """Give some sites to a new NADE that starts at rows (N, D), and any others to a sampler."""
+        self._layout = layout
+        sites = [site for site, _ in layout]
+        if sampler is not None:
+            sites += [own.site for own in sampler.model.sites.values()]
+            self.rows = RowGuide(sampler)
+        self._prototype_frames = {frame.name: frame for site in sites for frame in site.plates}
+        self._modules.pop("row", None)
+        if layout.variables:
+            self.row = RowModule(layout.variables, starts, self.hidden)
+        self.prototype_trace = poutine.Trace()
+
+    def _restore_rows(self) -> None:
+        """Take on the layout of a stored guide that draws its plate row by row."""
+        assert self._run is not None
+        with free_plate_dims():
+            model = find_rows(self._run, self.init_loc_fn, self.components, least_cells=1)
+        if model is None:
+            raise ValueError(
+                "the stored guide has latents in a plate of independent rows, but this model has "
+                "none; build the guide with the same model, or call pyro.clear_param_store()"
+            )
+        self._lay_out(model.layout, model.starts, RowSampler(model))
+        waiting, self._waiting = self._waiting, {}
+        if waiting:
+            self.load_state_dict(waiting)
+
+    def _rows_in_store(self) -> dict[str, Tensor]:
+        return store.loaded(f"{module_name(self)}.rows.")
+
     @pyro_method
-    def _density(self, *args: Any, **kwargs: Any) -> RowDensity:
-        """The distribution of the row, given the model's arguments."""
+    def _set_up(self, *args: Any, **kwargs: Any) -> None:
+        """Lay the guide out for the model's arguments, and for whatever has been loaded."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
-        if (start := store.loaded(f"{module_name(self.row)}.").get("start_loc")) is not None:
+        if self.rows is None and self._rows_in_store():
+            self._restore_rows()
+        if self.rows is not None:
+            self.rows.synchronize(f"{module_name(self)}.rows.")
+        if (start := store.loaded(f"{module_name(self)}.row.").get("start_loc")) is not None:
             self._make_room(len(start))
+
+    @pyro_method
+    def _density(self) -> RowDensity:
         return self.row.density()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.rows is None and f"{prefix}rows.mean" in state_dict:
+            if self._run is None:
+                own = [key for key in state_dict if key.startswith(prefix)]
+                self._waiting = {key.removeprefix(prefix): state_dict.pop(key) for key in own}
+                return
+            self._restore_rows()
         if (start := state_dict.get(f"{prefix}row.start_loc_unconstrained")) is not None:
             self._make_room(len(start))
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -179,7 +247,36 @@ class AutoNADE(AutoGuide):
 
     def _draws(self, *args: Any, **kwargs: Any) -> Tensor:
         """Rows (SUMMARY_DRAWS, D) from a fixed seed, leaving the global stream as it was."""
-        return self._density(*args, **kwargs).sample(SUMMARY_DRAWS, seed=0)
+        self._set_up(*args, **kwargs)
+        if not self._layout.variables:
+            return torch.empty(SUMMARY_DRAWS, 0)
+        return self._density().sample(SUMMARY_DRAWS, seed=0)
+
+    def _row_summary(
+        self, rows: Tensor, of: Callable[[RowSite, Tensor], Tensor]
+    ) -> dict[str, Tensor]:
+        return {} if self.rows is None else self.rows.summary(rows, of)
+
+
+@contextmanager
+def drawing_by_rows(guide: AutoNADE, sampler: RowSampler) -> Iterator[RowModule | None]:
+    """Lay a guide out anew, and yield any NADE for the global latents to be trained.
+
+    An error or Ctrl-C leaves the guide as it was.
+    """
+    before = vars(guide) | {"_modules": dict(guide._modules)}
+    prefix = f"{module_name(guide)}."
+    try:
+        guide._run = sampler.model.model
+        guide._lay_out(sampler.model.layout, sampler.model.starts, sampler)
+        store.publish(prefix, {})
+        yield guide.row if guide._layout.variables else None
+    except BaseException:
+        vars(guide).clear()
+        vars(guide).update(before)
+        store.publish(prefix, {})
+        raise
+    guide._set_up()
 
 
 def layout_of(guide: AutoNADE) -> SiteLayout:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import init_to_sample
 from pyro.poutine import Trace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -31,7 +32,7 @@ class PriorTraces(NamedTuple):
 @torch.no_grad()
 def trace_prior(model: Run, init_loc_fn: InitFunction, components: int) -> PriorTraces:
     """Run ``model`` with its latent values drawn by ``init_loc_fn``."""
-    first = _first_run(model, init_loc_fn)
+    first = prior_trace(model, init_loc_fn)
     sites = _read_sites(first, components)
     if not any(site.variables for site in sites.values()):
         raise ValueError("AutoNADE found no latent site in the model, expected at least one")
@@ -55,8 +56,12 @@ def trace_prior(model: Run, init_loc_fn: InitFunction, components: int) -> Prior
         sites |= {name: sites[name].with_padding(None) for name in changing}
 
 
-def _first_run(model: Run, init_loc_fn: InitFunction) -> Trace:
-    """An improper prior may hold no tensor, so it starts on any device that the model uses."""
+@torch.no_grad()
+def prior_trace(model: Run, init_loc_fn: InitFunction = init_to_sample) -> Trace:
+    """One run, with its latent values drawn by ``init_loc_fn``.
+
+    An improper prior may hold no tensor, so it starts on any device that the model uses.
+    """
     watch = _DeviceWatch()
     with contextlib.suppress(RuntimeError), watch:  # such as that of mixing devices
         trace = _run(model, init_loc_fn, None)
@@ -97,8 +102,9 @@ def _read_sites(trace: Trace, components: int) -> dict[str, Site]:
             if frame.size != frame.full_size:
                 raise ValueError(
                     f"site {name!r} is in the subsampled plate {frame.name!r}, but AutoNADE draws "
-                    "every latent at once; write an amortised guide for it, such as a NADEModule "
-                    "with each row's data as its context"
+                    "every latent at once unless fit_guide finds that plate's rows independent; "
+                    "train it by fit_guide, with the data indexed by what the plate returns, or "
+                    "write an amortised guide, such as a NADEModule with each row's data as context"
                 )
     return {name: read_site(message, components) for name, message in trace.iter_stochastic_nodes()}
 

@@ -1,0 +1,1 @@
+"""Training on a plate of rows: a model's networks, and a guide for its global latents."""
