@@ -96,7 +96,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
         scores=scores,
         listed=tuple(values.tolist()) if listed else (),
         step=0.0 if listed else rounding.step,
-        origin=float(values[len(values) // 2]),
+        origin=_origin(values, rounding),
         digits=rounding.digits,
         spikes=tuple(values[spikes].tolist()),
         shares=tuple(shares[spikes].tolist()),
@@ -133,6 +133,18 @@ def with_copy_sources(
     return result
 
 
+def with_range(variable: Quantised, low: float, high: float) -> Quantised:
+    """With a slightly wider range, to whose ends its outer knots move."""
+    first, *inner, last = variable.knots
+    knots = min(low, first), *inner, max(high, last)
+    return dataclasses.replace(variable, low=low, high=high, knots=knots)
+
+
+def stands_out(counts: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Which of a column's values (V,) have many more cells than is ``usual`` where they lie."""
+    return counts >= 2 * usual + 3 * np.sqrt(usual) + max(5, 1e-3 * counts.sum())
+
+
 def _rounding(values: np.ndarray) -> Rounding:
     """The fewest digits that write every value, and the greatest step that joins them."""
     with np.errstate(over="ignore"):
@@ -151,6 +163,16 @@ def _rounding(values: np.ndarray) -> Rounding:
             stride = int(np.gcd.reduce(steps)) if len(steps) > 2 else 1
             return Rounding(max(stride, 1) / 10**digits, digits)
     return Rounding()
+
+
+def _origin(values: np.ndarray, rounding: Rounding) -> float:
+    """A step amid the values, which is one of them only by chance."""
+    middle = np.quantile(values, [0.4, 0.6]).mean()
+    if not rounding.step:
+        return float(middle)
+    nearby = values[len(values) // 2]
+    steps = round((middle - nearby) / rounding.step)
+    return float(np.round(nearby + steps * rounding.step, rounding.digits))
 
 
 def _spread(cells: np.ndarray) -> float:
@@ -197,9 +219,8 @@ def _excess(tally: Tally, listed: bool, step: float) -> np.ndarray:
     adjacent = np.ones(len(values) - 1, bool) if listed else np.diff(values) < 1.5 * step
     before = np.append(0, counts[:-1] * adjacent)
     after = np.append(counts[1:] * adjacent, 0)
-    neighbour = np.maximum(before, after)
-    stands_out = counts >= 2 * neighbour + 3 * np.sqrt(neighbour) + max(5, 1e-3 * counts.sum())
-    return np.where(stands_out, counts - (before + after) / 2 - 0.5, 0.0)
+    is_spike = stands_out(counts, np.maximum(before, after))
+    return np.where(is_spike, counts - (before + after) / 2 - 0.5, 0.0)
 
 
 def _lengths(shares: np.ndarray, smooth: np.ndarray, step: float, spread: float) -> np.ndarray:
@@ -218,7 +239,10 @@ def _density(x: np.ndarray, knots: np.ndarray, scores: np.ndarray) -> np.ndarray
 
 
 def _knots(tally: Tally, step: float, spread: float) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers at evenly spaced normal scores, and how many cells lie below each."""
+    """Numbers at evenly spaced normal scores, and how many cells lie below each.
+
+    All but the ends lie between two values, so that a saved file gives away no cell.
+    """
     values, counts = tally
     if len(values) == 1:
         return values[0] + np.array([-spread, spread]), np.array([0, counts[0]])
@@ -226,15 +250,18 @@ def _knots(tally: Tally, step: float, spread: float) -> tuple[np.ndarray, np.nda
     through = counts.cumsum()
     outermost = NORMAL.inv_cdf(max(1 - 3 / total, 0.5))
     levels = [NORMAL.cdf(z) for z in np.linspace(-outermost, outermost, int(2 * total ** (1 / 3)))]
-    chosen = np.unique([0, *np.searchsorted(through, total * np.array(levels)), len(values) - 1])
-    knots = [values[chosen]]
-    below = [through[chosen] - counts[chosen] / 2]
-    if step:  # a common value gets a bin of its own width
-        common = np.flatnonzero(counts >= max(20, total / 200))
-        light = ~np.isin(chosen, common)
-        first = ((values[common] - values[0]) / step).round()
-        knots = [knots[0][light], *(values[0] + (first + side) * step for side in (-0.5, 0.5))]
-        below = [below[0][light], (through - counts)[common], through[common]]
+    chosen = np.unique(np.searchsorted(through, total * np.array(levels)).clip(max=len(values) - 2))
+    common = np.flatnonzero((counts >= max(20, total / 200)) & (step > 0))
+    ends = np.setdiff1d([0, len(values) - 1], common)
+    knots = [values[ends], (values[chosen] + values[chosen + 1]) / 2]
+    below = [through[ends] - counts[ends] / 2, through[chosen]]
+    if step:  # knots lie on the edges of bins, and a common value gets a bin of its own width
+        places = ((values - values[0]) / step).round()
+        inner = (places[chosen] + places[chosen + 1] - 1) // 2
+        knots[1:] = [
+            values[0] + (own + 0.5) * step for own in (inner, places[common] - 1, places[common])
+        ]
+        below += [(through - counts)[common], through[common]]
     distinct, index = np.unique(np.concatenate(knots), return_index=True)
     return distinct, np.concatenate(below)[index]
 
