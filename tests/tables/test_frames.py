@@ -43,6 +43,13 @@ def test_arrow_tables_are_matched_by_name(convert):
         table.score(convert(df.rename(columns={"pet": "animal"})))
 
 
+def test_categories_with_unsigned_indices_as_polars_has_them():
+    codes = pa.array([0, 1, None, 1] * 5, pa.uint32())
+    arrow = pa.table({"size": pa.DictionaryArray.from_arrays(codes, ["s", "m"], ordered=True)})
+    filled = quick().fit(arrow).impute(arrow)["size"]
+    assert filled.dtype == pd.CategoricalDtype(["s", "m"], ordered=True) and filled.notna().all()
+
+
 def test_large_arrow_integers_pass_through_exactly():
     arrow = pa.table({"id": [None, *range(2**60, 2**60 + 19)], "x": np.arange(20.0)})
     assert quick(types={"id": "ignore"}).fit(arrow).impute(arrow).id[4] == 2**60 + 3

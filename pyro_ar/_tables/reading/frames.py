@@ -104,6 +104,10 @@ def _from_arrow(data: Any) -> pd.DataFrame:
     import pyarrow  # only Arrow's own tables need it
 
     table = pyarrow.table(data)
+    for place, field in enumerate(table.schema):
+        if pyarrow.types.is_dictionary(field.type):  # Polars's indices are unsigned
+            signed = pyarrow.dictionary(pyarrow.int32(), field.type.value_type, field.type.ordered)
+            table = table.set_column(place, field.name, table.column(place).cast(signed))
     holed = {own.type for own in table.columns if own.null_count}
     nullable = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.uint64(): pd.UInt64Dtype()}
     return table.to_pandas(types_mapper=lambda kind: nullable.get(kind) if kind in holed else None)

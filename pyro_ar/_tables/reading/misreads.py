@@ -62,7 +62,7 @@ def doubt_about_header(df: pd.DataFrame) -> str | None:
     """A warning, if the first rows of a frame that can be fitted are probably not data."""
     if _lacks_names(df):
         return f"most columns have no name, as when a title stands above the header; {SKIPROWS}"
-    first = df.iloc[0].dropna()
+    first = df.head(1).astype(object).iloc[0].dropna()
     if len(df) < ENOUGH_ROWS or first.empty or not all(map(_is_word, first)):
         return None
     repeated = [df[name].astype(str).duplicated(keep=False).to_numpy() for name in first.index]
