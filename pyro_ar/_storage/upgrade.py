@@ -5,14 +5,17 @@ added fields to a table. A file is upgraded one object at a time, from the insid
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .._variables import Variable
 from .table_module import TableModule
 
 RETIRED_CLASSES = (TableModule,)  # which only a loaded file brings, and which can be saved again
+GREGORIAN_DAYS = 146_097  # 400 years, after which weekdays and dates repeat together
 UNCOUNTED = 1000  # training cells, where a table has no count; its scores depend on this number
 
 Config = dict[str, Any]
@@ -67,6 +70,7 @@ def _table(
         columns = [_untagged_column(column) for column in columns]
     columns = [_column(*pair) for pair in zip(columns, module.variables, strict=True)]
     layout = {"columns": columns, "ignored": [_ignored(*entry) for entry in ignored]}
+    layout |= {"orders": [], "ties": []}
     holes = holes or [[], []]  # the first release kept no record of them
     return {"params": tag(params), "layout": tag(layout), "holes": holes, "module": module}
 
@@ -100,9 +104,53 @@ def _column(old: Config, variable: Variable) -> Config:
     column["has_outliers"] = old.get("wild", False)
     if "clock" not in old:
         return column | {"kind": "Numbers"}
-    timing = {name: old[name] for name in ("clock", "origin", "tick")}
-    timing |= {"calendar": old.get("calendar"), "skips": old.get("skips", False)}
-    return column | {"kind": "Times"} | timing
+    clock = dict(old["clock"])
+    if suffix := clock.pop("suffix", None):
+        clock["suffixes"] = (suffix,)
+    column |= {"clock": clock, "origin": old["origin"], "tick": old["tick"]}
+    column |= {"calendar": None, "opening": None, "horizon": None}
+    if "calendar" in old and old["skips"]:
+        column["calendar"] = _calendar(**old["calendar"])
+    elif "calendar" in old:
+        column["opening"] = _opening(column, variable, old["calendar"])
+    return column | {"kind": "Times"}
+
+
+def _calendar(step: int, closed: Mapping[str, list[int]], strays: list[int]) -> Config:
+    """A calendar listed the closed parts of its cycles, and the times in those that stayed open.
+
+    Its column counted open ticks from 1970, which are the steps of rates that are all 0 or 1.
+    """
+    from .._tables.times.rates import DAY, cycles
+
+    slot = next(n for n in range(step, DAY + 1, step) if n >= 1800 and DAY % n == 0)
+    rates = {
+        name: [float(part not in parts) for part in range(cycles(slot)[name].parts)]
+        for name, parts in closed.items()
+    }
+    slot = slot if rates.keys() & {"time_of_day", "time_of_week"} else DAY
+    days = GREGORIAN_DAYS if rates.keys() & {"day_of_month", "day_of_year"} else 7
+    return {
+        "rates": rates,
+        "slot": slot,
+        "ticks_in_slot": slot // step,
+        "zero": 0.0,
+        "slots": (0, days * DAY // slot),
+        "markers": [float(second // step) for second in strays],
+    }
+
+
+def _opening(column: Config, variable: Any, calendar: Config) -> Config:
+    """Some columns counted every tick, and only their samples kept the calendar."""
+    from .._tables.times.calendars import Calendar
+    from .._tables.times.column import Times
+
+    times = Times.load(**column, variable=variable)
+    inner = np.array(variable.knots[1:-1] or variable.knots)  # without any far marker
+    flat = Calendar.flat(inner, times.seconds, times.wall_seconds)
+    old = _calendar(**calendar)
+    markers = sorted(variable.spikes)
+    return asdict(flat) | {"rates": old["rates"], "slot": old["slot"], "markers": markers}
 
 
 def _ignored(place: int, name: Any, dtype: Any, empty: bool = False) -> list[Any]:

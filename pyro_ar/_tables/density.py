@@ -23,8 +23,19 @@ from .asking.answers import Answers
 from .asking.counterfactuals import counterfactual_frame
 from .asking.information import information
 from .asking.missingness import Missingness
-from .asking.questions import Given, Question, intervened, read_given, read_levels, read_row
+from .asking.questions import (
+    Given,
+    Question,
+    intervened,
+    read_given,
+    read_levels,
+    read_row,
+    with_given_keys,
+    with_tied_series,
+)
+from .asking.rules import RowRules
 from .asking.sampling import RejectionSampler, Where
+from .asking.tied import TiedAnswers
 from .columns import plain_data
 from .reading import frames
 from .reading.layout import Layout
@@ -125,8 +136,8 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         if self.edges is None and self.conditionals:
             raise ValueError("conditionals needs edges: a NADE has no nodes")
         df, weights = frames.training_rows(df, sample_weight)
-        layout = Layout.infer(df, self.types)
-        x = layout.encode(df)
+        layout = Layout.infer(df, self.types, weights, quantities=self.conditionals or ())
+        x = layout.dequantised(layout.encode(df))
         used = ~np.isnan(x).all(-1)  # empty rows say nothing, and should not even move the split
         x = x[used]
         weights = None if weights is None else weights[used]
@@ -224,16 +235,19 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         if where is not None and not callable(where):
             raise TypeError(f"where must be a function of a frame, found {type(where).__name__}")
         question, answers = self._ask(given, do)
+        fixed = answers.fixed(question)
+        rules = RowRules.of(self._layout, forced=np.flatnonzero((fixed & ~question.stated).any(0)))
         x = RejectionSampler(
             layout=self._layout,
-            draw=answers.sample,
+            draw=functools.partial(rules.drawn, answers.sample),
             question=question,
-            fixed=answers.fixed(question),
+            fixed=fixed,
             where=where,
             missingness=self._missingness if holes else None,
             noise=Noise(self._seed(random_state)),
         ).sample(count)
         frame = self._layout.decode(x.reshape(-1, x.shape[-1]))
+        frame = with_given_keys(self._layout, frame, given)
         if question.index is None:
             return frame
         return frame.set_axis(frames.by_draw(count, question.index))
@@ -267,7 +281,10 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         DataFrame, a Series with its index.
         """
         question, answers = self._ask(given, do)
-        found = answers.probability(question, read_row(self._layout, "event", event)[0])
+        asked = read_row(self._layout, "event", event)[0]
+        found = np.zeros(len(question.evidence))
+        if all(len(allowed) for allowed in asked.allowed.values()):
+            found = answers.probability(question, asked)
         if question.index is None:
             return float(found[0])
         return pd.Series(found, question.index, name="probability")
@@ -332,20 +349,21 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         latents are ``<column>_point`` (finite) and ``<column>_unobserved`` (continuous).
 
         Args:
-            obs: The observed cells (...) of some columns, in the units of ``encode``. NaN makes
-                that row's cell a latent. In a subsampled plate, give the whole column.
+            obs: The observed cells (...) of some columns: a Series, as in a frame, or numbers in
+                the units of ``encode``. NaN makes that row's cell a latent. In a subsampled plate,
+                give the whole column.
 
         Returns:
             Each modelled column's cell (...), in the units of ``encode``. A constant number is
             itself.
         """
         check_is_fitted(self)
-        return sample_table(self.module_, self._layout, obs)
+        return sample_table(self.module_, self._layout, with_tied_series(self._layout, obs))
 
     def encode(self, df: Any) -> Tensor:
         """The modelled columns as rows (N, D) for ``module_``, with NaN in the missing cells."""
         frame = self._frame(df)
-        return torch.from_numpy(self._layout.encode(frame))
+        return torch.from_numpy(self._layout.tied(self._layout.encode(frame)))
 
     def decode(self, x: Tensor) -> pd.DataFrame:
         """Rows (N, D) of ``module_`` or ``sample_sites`` as a frame with the training dtypes.
@@ -354,7 +372,8 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         comes back as it was.
         """
         check_is_fitted(self)
-        return self._layout.decode(rounded_rows(self._layout, self.module_, x))
+        rows = rounded_rows(self._layout, self.module_, x)
+        return self._layout.decode(self._layout.untied(rows))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -374,9 +393,16 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return chosen.get("transform", get_config()["transform_output"]) != "default"
 
     def _imputed(self, frame: pd.DataFrame) -> pd.DataFrame:
-        x = self._layout.read(frame).x
-        holed = np.any([frame[name].isna() for name in self._layout.modelled], 0)
+        layout = self._layout
+        x = layout.read(frame).x
+        missing = np.stack([frame[name].isna().to_numpy() for name in layout.modelled], -1)
+        holed = missing.any(-1)
         x[holed] = self._answers().filled(x[holed])
+        rules = RowRules.of(layout)
+        if related := {*rules.columns, *(k for tie in layout.ties for k in tie.positions)}:
+            known = layout.true_cells(frame[holed], related)  # even those beyond the range
+            filled = np.where(np.isnan(known), layout.untied(x[holed], known), known)
+            x[holed] = rules.mended(filled, missing[holed])
         result = frame.reset_index(drop=True).copy()
         for k, column in enumerate(self._layout.columns):
             result[column.name] = column.fill(frame[column.name], x[:, k])
@@ -407,13 +433,13 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return self._layout.frame(data)
 
     def _answers(self) -> Answers:
-        return Answers(self._layout, self.module_(), self.particles)
+        return TiedAnswers(self._layout, self.module_(), self.particles)
 
     def _ask(self, given: Given, do: Given, without: Any = None) -> tuple[Question, Answers]:
         check_is_fitted(self)
         question = read_given(self._layout, given, without)
         d = intervened(self.module_(), self._layout, do, question)
-        return question, Answers(self._layout, d, self.particles)
+        return question, TiedAnswers(self._layout, d, self.particles)
 
     def _config(self) -> dict[str, Any]:
         check_is_fitted(self)

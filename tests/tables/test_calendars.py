@@ -1,6 +1,7 @@
-"""Synthetic times keep the calendar that the data shows, and get none that it does not."""
+"""Times keep the rates that the data shows, and get none that it does not."""
 
 import functools
+import math
 
 import hypothesis
 import hypothesis.strategies as st
@@ -11,8 +12,10 @@ from pandas.testing import assert_frame_equal
 
 import pyro_ar as ar
 from pyro_ar._tables.reading.layout import Layout
-from pyro_ar._tables.times.calendars import DAY, Calendar
+from pyro_ar._tables.times.calendars import Calendar, OperationalTime
+from pyro_ar._tables.times.rates import DAY
 
+from ..test_storage import stored
 from .test_tables import quick
 
 
@@ -88,31 +91,166 @@ def test_months_keep_their_season():
     assert summer(quick().fit(df).sample(300)["at"]).all()
 
 
+def column_of(series, weights=None):
+    return Layout.infer(series.to_frame("at"), None, weights).columns[0]
+
+
+def after(seconds):
+    return pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(np.ravel(seconds), "s"))
+
+
 @pytest.mark.parametrize("rows", [5, 30, 300, 3000])
 @pytest.mark.parametrize("step", [1, DAY])
 def test_times_without_a_calendar_seldom_get_one(rows, step):
     rng = np.random.default_rng(0)
     spans = rng.integers(2, 1500, 25) * DAY
-    found = [Calendar.fit(rng.integers(span, size=rows) // step * step) for span in spans]
-    assert sum(map(bool, found)) <= 1
+    ticks = [rng.integers(span, size=rows) // step * 1.0 for span in spans]
+    found = [
+        Calendar.fit(own, np.ones(rows), step, lambda t: t.astype(int) * step) for own in ticks
+    ]
+    assert sum(bool(calendar.rates) for calendar in found) <= 1
 
 
-def test_quiet_weekends_are_not_closed():
-    own = pd.concat([times(weekdays, "D", 900), times(lambda t: ~weekdays(t), "D", 100)])
-    assert Layout.infer(own.to_frame("at"), None).columns[0].calendar is None
+@pytest.mark.parametrize("hours, days", [(0, 91), (4, 91), (4, 800), (100, 800)])
+def test_bursts_are_no_calendar(hours, days):
+    rng = np.random.default_rng(0)
+    starts = rng.integers(days * DAY, size=(10, 15, 1))
+    bursts = starts + rng.integers(1 + 3600 * hours, size=(10, 15, 20))
+    assert sum(bool(column_of(after(own)).calendar) for own in bursts) <= 1
+
+
+@pytest.mark.parametrize("years", [1.1, 3])
+def test_growth_and_an_outage_are_no_season(years):
+    days = np.arange(int(365 * years))
+    counts = np.random.default_rng(0).poisson(20 * np.exp(days / 365)) * (abs(days - 60) > 15)
+    column = column_of(after(days * DAY).repeat(counts))
+    assert column.calendar is None
+    assert column.encode(after(0)).tolist() == [19723]  # days since 1970
+
+
+def shares(series):
+    return [(~weekdays(series)).mean(), series.dt.hour.between(16, 19).mean()]
+
+
+@functools.cache
+def quiet_weekends(weekend):
+    """With an evening peak, and closed at night."""
+    own = candidates("5min")[: 365 * 288]
+    rate = (
+        np.where(weekdays(own), 1, 2.5 * weekend)
+        * np.repeat([0, 1, 3, 1], [7, 9, 4, 4])[own.dt.hour]
+    )
+    rng = np.random.default_rng(0)
+    seconds = pd.to_timedelta(rng.integers(300, size=2000), "s")
+    df = pd.DataFrame({"at": rng.choice(own, 2000, p=rate / rate.sum()) + seconds})
+    return df, quick(epochs=2).fit(df)
+
+
+@pytest.mark.parametrize("weekend", [0.02, 0.08])
+def test_samples_keep_quiet_and_busy_stretches(weekend):
+    df, table = quiet_weekends(weekend)
+    drawn = table.sample(10_000)["at"]
+    assert shares(drawn) == pytest.approx(shares(df["at"]), rel=0.2)
+    assert drawn.dt.hour.min() == 7 and drawn.isin(df["at"]).mean() < 0.002
+    assert_frame_equal(table.decode(table.encode(df)), df, check_exact=True)
+
+
+def test_weights_count_in_the_rates():
+    days = candidates("D")[:364]
+    column = column_of(days, np.where(weekdays(days), 10.0, 1.0))
+    friday, saturday = column.widths(column.ticks(column.encode(days[3:5])))
+    assert friday / saturday == pytest.approx(10, rel=0.3)
+
+
+def test_scores_and_probabilities_follow_the_rate():
+    _, table = quiet_weekends(0.08)
+    noon, peak, sunday = pd.to_datetime(
+        ["2019-06-04 12:00", "2019-06-04 17:00", "2019-06-09 12:00"]
+    )
+    scores = table.score_samples(pd.DataFrame({"at": [noon, peak, sunday]}))
+    assert scores[1:] - scores[0] == pytest.approx([math.log(3), math.log(0.2)], abs=0.25)
+    minute = pd.Interval(peak, peak + pd.Timedelta("1min"), "left")
+    assert table.probability({"at": peak}) == pytest.approx(math.exp(scores[1]), rel=0.01)
+    assert table.probability({"at": minute}) == pytest.approx(60 * math.exp(scores[1]), rel=0.05)
+    assert table.probability({"at": [noon, peak]}) == pytest.approx(np.exp(scores[:2]).sum(), 0.01)
+
+
+@pytest.mark.parametrize("start", ["2019-06-04 17:00", "2019-06-09 10:00"])
+def test_the_moments_of_a_time_within_an_hour(start):
+    hour = pd.Interval(pd.Timestamp(start), pd.Timestamp(start) + pd.Timedelta("1h"))
+    answer = quiet_weekends(0.08)[1].query("at", {"at": hour})
+    assert answer["std"].total_seconds() == pytest.approx(3600 / math.sqrt(12), rel=0.02)
+    assert abs(answer["mean"] - hour.mid) < pd.Timedelta("1min")
+
+
+@pytest.mark.parametrize("unit", ["s", "us"])
+@pytest.mark.parametrize("rule", [office, pd.notna])
+def test_a_file_holds_no_training_time(rule, unit):
+    own = times(rule, rows=601) + pd.to_timedelta(np.arange(601) * 7919 % 299 + 1, "s")
+    own += pd.to_timedelta(np.arange(601) * (unit == "us") * 997, "us")
+    column = column_of(own)
+    variable = column.variable
+    stored = [*variable.bounds, *variable.knots, variable.origin, *column.horizon, 0]
+    assert not variable.spikes and not np.isin(stored, column.encode(own)).any()
+    assert variable.low < column.encode(own).min() < variable.low + 3600 * 10**6
 
 
 @pytest.mark.parametrize("kind", ["office", "microseconds"])
-def test_strays_and_a_marker_leave_the_calendar_and_stay_exact(kind):
+def test_overtime_and_a_marker_leave_the_calendar_and_stay_exact(kind):
     never = pd.Timestamp("1900-01-01")
-    strays = times(lambda t: ~weekdays(t), rows=6)
-    own = CALENDARS[kind][2](pd.concat([times(office), strays], ignore_index=True))
+    overtime = times(lambda t: ~weekdays(t), rows=6)
+    own = CALENDARS[kind][2](pd.concat([times(office), overtime], ignore_index=True))
     df = pd.concat([own, pd.Series([never] * 200)], ignore_index=True).to_frame("at")
     table = quick().fit(df)
     assert_frame_equal(table.decode(table.encode(df)), df, check_exact=True)
     drawn = table.sample(2000)["at"]
     assert (drawn == never).mean() == pytest.approx(0.25, abs=0.04)
-    assert office(drawn[drawn != never]).mean() > 0.98
+    assert office(drawn[drawn != never]).mean() == pytest.approx(600 / 606, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["office", "weekends", "zone", "microseconds", "periods"])
+def test_a_time_soon_after_training_is_ordinary(kind):
+    rule, frequency, hold = CALENDARS[kind]
+    own = times(rule, frequency, 900)
+    table = quick(epochs=2).fit(hold(own[own < "2023-07-01"]).to_frame("at"))
+
+    def scores(series):
+        return table.score_samples(hold(series).to_frame("at"))
+
+    usual, later = scores(own[own < "2023-07-01"]), own[own >= "2023-07-01"]
+    assert scores(later) == pytest.approx(np.median(usual), abs=0.7)
+    assert scores(later + pd.Timedelta(weeks=1500)).max() < usual.min() - 3
+    closed = times(lambda t: ~rule(t) & (t > "2023-07-01"), frequency, 20)
+    assert scores(closed).max() < usual.min() - 3
+
+
+def test_the_hour_that_daylight_saving_repeats_stays_exact():
+    moments = pd.Series(pd.date_range("2023-10-01", "2023-11-30", freq="20min", tz="Europe/Paris"))
+    df = moments[moments.dt.hour < 6].to_frame("at").reset_index(drop=True)
+    layout = Layout.infer(df, None)
+    assert (np.diff(layout.encode(df)[:, 0]) == 1).all()
+    assert_frame_equal(layout.decode(layout.encode(df)), df, check_exact=True)
+
+
+@pytest.mark.parametrize("zone", ["Europe/London", "Australia/Sydney"])
+def test_text_with_two_offsets_keeps_its_local_hours(zone, tmp_path):
+    df = times(office).dt.tz_localize(zone).astype(str).str.replace("+00:00", "Z").to_frame("at")
+    ar.save(quick().fit(df), tmp_path / "table")
+    table = ar.load(tmp_path / "table")
+    assert_frame_equal(table.decode(table.encode(df)), df)
+    drawn = table.sample(500)["at"]
+    local = pd.to_datetime(drawn, utc=True).dt.tz_convert(zone)
+    assert office(local).all() and local.astype(str).str.replace("+00:00", "Z").equals(drawn)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64", "Int32", object])
+def test_days_as_whole_numbers_are_dates(dtype):
+    df = times(weekdays, "D").dt.strftime("%Y%m%d").astype(int).astype(dtype).to_frame("at")
+    with pytest.warns(UserWarning, match="'at' .*is read as dates.*'integer'") as caught:
+        drawn = quick().fit(df).sample(500)["at"]
+    assert len(caught) == 1 and drawn.dtype == dtype and type(drawn[0]) is type(df["at"][0])
+    assert weekdays(pd.to_datetime(drawn.astype(int).astype(str))).all()
+    assert Layout.infer(df, {"at": "integer"}).columns[0].is_numeric
 
 
 def test_questions_and_scores_know_the_calendar():
@@ -130,40 +268,21 @@ def test_questions_and_scores_know_the_calendar():
     assert table.query("at")["std"] / df["at"].std() == pytest.approx(1, abs=0.15)
 
 
-def test_a_tight_relation_and_a_calendar_are_both_kept():
-    start = times(lambda t: office(t) & (t < "2019-04-01"))
-    hours = np.random.default_rng(0).uniform(8, 12, 600)
-    df = pd.DataFrame(
-        {"start": start, "end": (start + pd.to_timedelta(hours, "h")).dt.round("min")}
-    )
-    df["end"] += pd.to_timedelta(np.arange(600) % 2 * 3, "h")
-    table = quick(epochs=3).fit(df)
-    rows = table.sample(500)
-    assert office(rows.start).all() and rows.start.nunique() > 400
-    assert ((rows.end - rows.start) / pd.Timedelta("1h")).between(4, 19).mean() > 0.95
-    with pytest.warns(UserWarning, match="hardly any draw keeps the calendar"):
-        sundays = pd.Interval(pd.Timestamp("2019-02-03 09:00"), pd.Timestamp("2019-02-03 12:00"))
-        assert (table.sample(5, {"start": sundays}).start.dt.day == 3).all()
-
-
-def test_only_a_line_that_would_bend_keeps_the_ordinary_clock():
-    start, nights = times(weekdays, "D"), np.arange(600) % 60
-    df = pd.DataFrame({"start": start, "other": start[::-1].to_numpy(), "nights": nights})
-    assert [c.skips for c in Layout.infer(df, None).columns[:2]] == [True, True]
-    df["end"] = start + pd.to_timedelta(nights, "D")
-    assert [c.skips for c in Layout.infer(df, None).columns[:2]] == [False, True]
-
-
 @hypothesis.given(
-    weekdays=st.sets(st.integers(0, 6), min_size=1, max_size=6),
-    days=st.lists(st.integers(-300_000, 300_000), min_size=1, max_size=20),
+    rates=st.lists(st.integers(0, 5), min_size=7, max_size=7).filter(any),
+    markers=st.sets(st.integers(-30, 30), max_size=3),
 )
-def test_open_days_are_numbered_as_numpy_numbers_business_days(weekdays, days):
-    calendar = Calendar(DAY, {"weekday": sorted(weekdays)}, [])
-    mask = [(day - 3) % 7 not in weekdays for day in range(7)]  # 1970 began on a Thursday
-    days = np.array(days, float)
-    x = calendar.to_open_time(days)
-    origin = np.datetime64(-400_000, "D")
-    before = np.busday_count(origin, days.astype(int).astype("datetime64[D]"), mask)
-    assert (np.ceil(x) == before - np.busday_count(origin, "1970-01-01", mask)).all()
-    np.testing.assert_allclose(calendar.from_open_time(x), days, atol=1e-6, rtol=0)
+def test_steps_count_each_tick_as_often_as_its_rate(rates, markers):
+    calendar = Calendar({"weekday": rates}, DAY, 1, 0.0, (-7, 14), sorted(map(float, markers)))
+    time = OperationalTime(calendar, lambda ticks: ticks.astype(int) * DAY)
+    days = np.arange(-40.0, 40)
+    widths = [1 if day in markers else rates[int(day) % 7] for day in days]
+    steps = time.span(days[:1])[0] + np.arange(sum(widths))
+    assert time.ticks(steps).tolist() == days.repeat(widths).tolist()
+    np.testing.assert_allclose(time.ticks(time.steps(days + 0.25)), days + 0.25, atol=1e-9)
+    np.testing.assert_allclose(time.ticks(time.steps(days)), days, atol=1e-9)
+
+
+def test_a_stored_table_on_the_ordinary_clock_keeps_its_calendar():
+    table = ar.load(stored("table-plain-time"))
+    assert office(table.sample(300).start).all()

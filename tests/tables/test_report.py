@@ -2,6 +2,8 @@
 
 import functools
 import math
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,6 +13,7 @@ from matplotlib.text import Text
 
 import pyro_ar as ar
 
+from .test_calendars import office, times
 from .test_tables import quick
 
 CORRELATION = 0.9
@@ -123,3 +126,31 @@ def test_one_column_and_too_few_rows():
     assert "a" in [text.get_text() for text in texts_of(table.report(df.to_numpy()[:10]).plot())]
     with pytest.raises(ValueError, match="held_out has 9 rows with a known cell"):
         table.report(df[:9].reindex(range(30)))
+
+
+def test_wrong_hours_and_weekdays_are_seen_and_later_times_are_no_fault():
+    df = times(office, rows=900).to_frame("at")
+    table = quick(epochs=3).fit(df[df["at"] < "2023-04-01"])
+    later = df[df["at"] >= "2023-04-01"]
+    report = table.report(later)
+    assert str(report).startswith("No fault") and report.columns.gain["at"] == 0
+    assert "real ones: hour of at." in str(table.report(later + pd.Timedelta("3h")))
+    report = table.report(later + pd.Timedelta("2D"))
+    assert "real ones: weekday of at." in str(report)
+    assert "weekday of at" in [text.get_text() for text in texts_of(report.plot())]
+
+
+def test_reports_in_threads_leave_the_warning_filters_alone():
+    df = rows(60, 0)
+    table = quick().fit(df)
+    table.report(df)
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(table.report, [df] * 3))
+    assert warnings.filters == before
+
+
+def test_a_very_long_name_is_shortened():
+    df = rows(60, 0)[["a", "b"]].set_axis(["a", "start" + 500 * "x" + "end"], axis=1)
+    text = str(quick().fit(df).report(df[["a"]].reindex(columns=df.columns)))
+    assert "startx" in text and "xend" in text and text.count("x") < 40

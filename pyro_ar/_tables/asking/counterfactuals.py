@@ -1,7 +1,6 @@
 """Counterfactuals of a frame's rows, for a table that is a Bayesian network."""
 
 import warnings
-from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -17,15 +16,14 @@ from ..columns import values
 from ..columns.column import TableColumn
 from ..reading import frames
 from ..reading.layout import Layout
-from .questions import Given, Question, read_given, read_row
-
-Complete = Callable[[Question, int, Noise], np.ndarray]  # draws the holes of rows: (count, N, D)
+from .questions import Given, read_given, read_row, require_seen
+from .rules import Draw
 
 
 def counterfactual_frame(
     layout: Layout,
     d: Density,
-    complete: Complete,
+    complete: Draw,
     df: pd.DataFrame,
     do: Given,
     count: int,
@@ -41,16 +39,24 @@ def counterfactual_frame(
     # A column's range ends at its most extreme training cell, which was one among so many.
     end_quantile = 1 / (1 + max(column.seen for column in layout.columns))
     chain = cast(NetworkChain, joint_of(d).chains[0])
-    factual = torch.from_numpy(x).to(chain.like)
-    forced = torch.from_numpy(assigned).to(chain.like)
-    found = counterfactual(chain, factual, forced, noise, end_quantile)
-    changed = (found != factual).numpy(force=True)
-    _warn_of_extremes(layout, x, changed & np.isnan(assigned))
+    rows = x.reshape(-1, x.shape[-1])
+    assigned = np.broadcast_to(assigned, x.shape).reshape(rows.shape)
+    factual = layout.tied(rows)
+    forced = layout.tied(np.where(np.isnan(assigned), rows, assigned))
+    forced[np.isnan(assigned)] = np.nan
+    before, after = (torch.from_numpy(own).to(chain.like) for own in (factual, forced))
+    shown = counterfactual(chain, before, after, noise, end_quantile).numpy(force=True)
+    kept = np.where(np.isnan(assigned), np.where(shown == factual, rows, np.nan), assigned)
+    found = layout.untied(shown, kept)
+    changed = found != rows
+    _warn_of_extremes(
+        layout, factual.reshape(x.shape), (changed & np.isnan(assigned)).reshape(x.shape)
+    )
 
     result = df.iloc[np.tile(np.arange(len(df)), count)].reset_index(drop=True)
     for k, column in enumerate(layout.columns):
-        cells = found[..., k].numpy(force=True).ravel()
-        replaced = changed[..., k].ravel() | result[column.name].isna().to_numpy()
+        cells = found[:, k]
+        replaced = changed[:, k] | result[column.name].isna().to_numpy()
         if replaced.any():
             result[column.name] = _merged(column, result[column.name], cells, replaced)
     return result.set_axis(frames.by_draw(count, df.index))
@@ -63,9 +69,11 @@ def _read_do(layout: Layout, do: Given, df: pd.DataFrame) -> np.ndarray:
     by_row = frames.as_frame(do)
     if not by_row.index.equals(df.index):
         raise ValueError("a frame given as do must have the same index as the rows")
-    for name in by_row.columns:
-        layout.position("do", name)
-    return layout.encode(by_row.reindex(columns=layout.modelled))
+    positions = [layout.position("do", name) for name in by_row.columns]
+    x = layout.encode(by_row.reindex(columns=layout.modelled))
+    for k, name in zip(positions, by_row.columns, strict=True):
+        require_seen(layout.columns[k], by_row[name], x[:, k])
+    return x
 
 
 def _meant(layout: Layout, x: np.ndarray) -> np.ndarray:

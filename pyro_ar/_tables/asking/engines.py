@@ -31,9 +31,10 @@ class Inference:
     Unknown cells are summed out, or estimated with particles.
     """
 
-    def __init__(self, d: Density | Joint, particles: int) -> None:
+    def __init__(self, d: Density | Joint, particles: int, warns: bool = True) -> None:
         self.joint = d if isinstance(d, Joint) else joint_of(d)
         self.particles = particles
+        self.warns = warns  # of rows with few effective particles
 
     def scores(self, x: Tensor) -> Tensor:
         solvers = evidence_solvers(Sampler(self.particles))
@@ -113,7 +114,8 @@ class Inference:
         mixture = MixturePosterior(
             self.joint, cells, None if careful else self.particles, noise, False
         )
-        warn_of_low_ess(mixture.ess)
+        if self.warns:
+            warn_of_low_ess(mixture.ess)
         return mixture
 
 

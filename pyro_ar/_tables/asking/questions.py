@@ -12,7 +12,10 @@ import torch
 from ..._evidence import Evidence
 from ..._models.base import Density
 from ..._networks.distribution import BayesianNetwork
-from ..columns.column import TableColumn
+from ..columns import values
+from ..columns.column import Limits, TableColumn
+from ..columns.keys import Keys
+from ..columns.numbers import Numbers, to_floats
 from ..reading.frames import as_frame, is_frame, keyed_by_column
 from ..reading.layout import Layout
 
@@ -71,12 +74,19 @@ def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
     for name, cell in cells.items():
         k = layout.position(argument, name)
         column = layout.columns[k]
-        if (limits := column.limits(cell)) is None:
-            value = column.encode(column.series(cell))
-            known[0, k] = (_in_event(column, value) if argument == "event" else value)[0]
+        if type(column) is Numbers and values.is_number(cell) and argument != "event":
+            known[:, k] = column.checked(np.array([cell], float))  # as below, without a Series
+            continue
+        limits = column.limits(cell)
+        if limits is None and argument == "event":
+            limits = _as_event(column, cell)
+        if limits is None:
+            known[0, k] = column.encode(column.series(cell))[0]
+            if argument == "do":
+                require_seen(column, column.series(cell), known[:, k])
         elif argument == "do":
             raise ValueError(f"do must set column {name!r} to one value, found {cell!r}")
-        elif limits.allowed:
+        elif limits.allowed is not None:
             column.require_point_masses()
             allowed[k] = limits.allowed
         else:
@@ -84,14 +94,51 @@ def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
     return Evidence(known, low=low, high=high, allowed=allowed)
 
 
-def _in_event(column: TableColumn, value: np.ndarray) -> np.ndarray:
-    if np.isnan(value).any():
+def with_given_keys(layout: Layout, rows: pd.DataFrame, given: Given) -> pd.DataFrame:
+    """S draws of N rows, with the given keys put back: the model reads a new one as a hole."""
+    keys = [column for column in layout.columns if isinstance(column, Keys)]
+    if given is None or not keys:
+        return rows
+    cells = as_frame(given) if is_frame(given) else pd.DataFrame([dict(given)], dtype=object)
+    for column in keys:
+        if column.name in cells and (is_frame(given) or column.limits(given[column.name]) is None):
+            stated = np.resize(to_floats(cells[column.name]), len(rows))
+            drawn = rows[column.name]
+            rows[column.name] = drawn.mask(~np.isnan(stated), stated).astype(drawn.dtype)
+    return rows
+
+
+def with_tied_series(layout: Layout, obs: Any) -> Any:
+    """The ``obs`` of a table's sites, with Series of tied times encoded together."""
+    for tie in layout.ties if isinstance(obs, Mapping) else ():
+        series = {
+            c.name: obs[c.name] for c in tie.columns if isinstance(obs.get(c.name), pd.Series)
+        }
+        if len(series) > 1:
+            df = pd.DataFrame({name: own.array for name, own in series.items()})
+            x = layout.true_cells(df.reindex(columns=layout.modelled), tie.positions)
+            cells = dict(zip(layout.modelled, torch.from_numpy(layout.tied(x)).T, strict=True))
+            obs = {**obs, **{name: cells[name] for name in series}}
+    return obs
+
+
+def require_seen(column: TableColumn, series: pd.Series, x: np.ndarray) -> None:
+    """Refuse an intervention whose cells (N,) hold a new key, which the model reads as a hole."""
+    if len(new := series[series.notna().to_numpy() & np.isnan(x)]):
+        raise ValueError(
+            f"do sets column {column.name!r} to {new.iloc[0]}, which fit never saw, and its "
+            "numbers act as labels; to model them as a quantity, give it the type 'integer'"
+        )
+
+
+def _as_event(column: TableColumn, cell: Any) -> Limits | None:
+    if pd.isna(cell):
         raise ValueError(
             f"event holds a missing value for column {column.name!r}, but the model's rows are "
             "complete; leave the column out"
         )
     column.require_point_masses()
-    return column.meant(value)
+    return column.limits([cell])
 
 
 def intervened(d: Density, layout: Layout, do: Given, question: Question) -> Density:

@@ -1,7 +1,7 @@
 """Synthetic rows that meet conditions which the model cannot be given, by rejection sampling.
 
-The conditions are the user's rule, the calendars of some times, and that given cells are present.
-Only the rule is binding: where ``given`` all but rules out the others, they are dropped.
+The conditions are the user's rule, and that given cells are present. Only the rule is binding:
+where ``given`` all but rules out the other, it is dropped.
 """
 
 import math
@@ -15,16 +15,15 @@ import pandas as pd
 
 from ..._variables import Noise
 from ..reading.layout import Layout
-from ..times.column import Times
 from .missingness import Missingness
 from .questions import Question
+from .rules import FEWEST_DRAWS, Draw
 
 Where: TypeAlias = Callable[[pd.DataFrame], Any]
 
 RAREST = 1e-3  # the least share of draws that must meet a condition, which bounds their cost
 RAREST_IN_A_FRAME = 1e-2  # the same for conditions that are dropped, since each row tries anew
 EXPECTED_PASSES = 20  # at that share, before it is judged, so that twice the share is safe
-FEWEST_DRAWS = 256  # in a round, since fewer take as long and measure no share
 MOST_DRAWS = 2**14  # in a round, so that a hopeless rule is noticed soon
 SPARE = 1.2  # times the draws that should suffice, which mostly saves another round
 
@@ -34,7 +33,7 @@ class CandidateRows(NamedTuple):
 
     x: np.ndarray  # (S, R, D), with any holes
     allowed: np.ndarray  # (S, R), by the user's rule
-    typical: np.ndarray  # (S, R), by the calendars and the missingness model
+    typical: np.ndarray  # (S, R), by the missingness model
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class RejectionSampler:
     """Draws the rows of one call of ``sample``."""
 
     layout: Layout
-    draw: Callable[[Question, int, Noise], np.ndarray]  # complete rows (S, R, D) from the model
+    draw: Draw
     question: Question
     fixed: np.ndarray  # the cells (N, D) that ``given`` or ``do`` speak of
     where: Where | None
@@ -52,7 +51,7 @@ class RejectionSampler:
     def sample(self, count: int) -> np.ndarray:
         """Rows (count, N, D). A warning points at the line that called the table."""
         rows = len(self.fixed)
-        if self.where is None and self.missingness is None and not self._calendars():
+        if self.where is None and self.missingness is None:
             return self.draw(self.question, count, self.noise)
         x = np.empty((count, *self.fixed.shape))
         drawn, allowed, kept = np.zeros((3, rows), int)
@@ -77,8 +76,8 @@ class RejectionSampler:
             strict &= ~(unfinished & _is_rare(kept, allowed, rarest))
         if not strict.all():
             warnings.warn(
-                "hardly any draw keeps the calendars and the pattern of holes that training "
-                f"showed, so the rows for {(~strict).sum()} of {rows} questions do not keep them",
+                "hardly any draw keeps the pattern of holes that training showed, so the rows for "
+                f"{(~strict).sum()} of {rows} questions do not keep it",
                 stacklevel=3,
             )
         return x
@@ -88,7 +87,7 @@ class RejectionSampler:
         x = self.draw(question, size, self.noise)
         rng = np.random.default_rng(self.noise.next_seed())
         allowed = self._allowed(x)
-        chance = self._chance_by_calendar(x, self.fixed[batch] & ~question.restricted)
+        chance = np.ones(allowed.shape)
         if self.missingness is not None:
             missing, likelihood = self.missingness.draw(x, question.known, question.stated, rng)
             x[missing & ~self.fixed[batch]] = math.nan
@@ -114,28 +113,6 @@ class RejectionSampler:
                 f"{verdict.drop_duplicates().head(3).tolist()}; ignored columns are empty there"
             )
         return verdict.to_numpy(dtype=bool).reshape(x.shape[:-1])
-
-    def _calendars(self) -> dict[int, Times]:
-        """The columns whose calendar the model does not know."""
-        columns = enumerate(self.layout.columns)
-        return {k: c for k, c in columns if isinstance(c, Times) and c.calendar and not c.skips}
-
-    def _chance_by_calendar(self, x: np.ndarray, exact: np.ndarray) -> np.ndarray:
-        """That (S, R) of keeping each row, if the user set its ``exact`` cells (R, D).
-
-        A stray that is frequent, such as 9999-12-31 for "never", is always possible. Rows with one
-        are thinned as much as the others, so that they keep their share.
-        """
-        possible = np.ones(x.shape[:-1], bool)
-        has_stray = np.zeros_like(possible)
-        for k, column in self._calendars().items():
-            is_open, is_stray = column.on_calendar(x[..., k])
-            possible &= is_open | is_stray | exact[:, k]
-            has_stray |= is_stray & ~exact[:, k]
-        chance = possible.astype(float)
-        if (possible & has_stray).any() and not has_stray.all():
-            chance[has_stray] *= possible[~has_stray].mean() / possible[has_stray].mean()
-        return chance
 
     def _refusal(self, row: int, passed: int, drawn: int) -> ValueError:
         index = self.question.index

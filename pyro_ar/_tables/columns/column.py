@@ -82,6 +82,19 @@ class TableColumn(ABC):
         """Whether floats can hold its cells."""
         return False
 
+    @property
+    def axis(self) -> Any:
+        """The same for two columns whose ``magnitudes`` can be compared. None if it has none."""
+        return None
+
+    def magnitudes(self, x: np.ndarray) -> np.ndarray:
+        """Encoded cells (N,) on their ``axis``."""
+        raise NotImplementedError
+
+    def reaching(self, bounds: np.ndarray, side: int) -> np.ndarray:
+        """The nearest cells (N,) whose magnitudes are at least (1) or at most (-1) some bounds."""
+        raise NotImplementedError
+
     def meant(self, x: np.ndarray) -> np.ndarray:
         """Encoded cells (N,) without rounding error, for a question that hangs on equality."""
         return x

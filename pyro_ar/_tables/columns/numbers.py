@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..._variables import Integer, Real, Variable
-from ..._variables.quantised import infer_quantised
+from ..._variables.quantised import Quantised, infer_quantised
 from ..._variables.quantised.nearest import HUGE, drawable, meant, scorable
 from . import values
 from .column import ColumnDistribution, Limits, Reading, TableColumn, surprise
+
+FINER_DIGITS = 3  # than a column had in training, up to which a number counts as written by a user
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,7 @@ class Numbers(TableColumn):
         return meant(self.variable, torch.from_numpy(x)).numpy()
 
     def limits(self, cell: Any) -> Limits | None:
-        if isinstance(cell, tuple) and len(cell) == 2:
-            raise ValueError(
-                f"column {self.name!r} was given {cell!r}, which could be a range or two values; "
-                "give a pd.Interval or a list"
-            )
+        refuse_pair(self.name, cell)
         return super().limits(cell)
 
     def objects(self, x: np.ndarray, dtype: Any) -> Sequence[Any] | np.ndarray:
@@ -99,12 +97,29 @@ class Numbers(TableColumn):
         return drawable(self.variable, centre)
 
     def summary(self, marginal: ColumnDistribution, levels: Sequence[float]) -> pd.DataFrame:
-        mean, variance = marginal.moments()
-        parts = [mean[:, None], variance.sqrt()[:, None]]
-        if levels:
-            parts.append(marginal.quantiles(levels))
-        names = ["mean", "std", *(f"{100 * level:.10g}%" for level in levels)]
-        return pd.DataFrame(torch.cat(parts, -1).numpy(force=True), columns=names)
+        return summary_of(marginal, levels)
+
+    @property
+    def axis(self) -> Any:
+        return "numbers"
+
+    def magnitudes(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def reaching(self, bounds: np.ndarray, side: int) -> np.ndarray:
+        """They are values that the model can draw, unless a bound is beyond its range."""
+        cells = side * np.ceil(side * bounds) if self.type.discrete else bounds
+        if not isinstance(self.variable, Quantised):
+            return cells
+        x = torch.from_numpy(cells)
+        far = torch.full_like(x, side * math.inf)
+        first, last, empty = self.variable.statistics(x).grid.within(x.minimum(far), x.maximum(far))
+        return x.where(empty, first if side > 0 else last).numpy()
+
+    def as_written(self, x: np.ndarray) -> np.ndarray:
+        """Encoded cells (N,) cut to the precision of data, which an unrounded draw exceeds."""
+        assert isinstance(self.variable, Quantised)
+        return x.round(self.variable.digits + FINER_DIGITS)
 
     def _are_ordinary(self, x: np.ndarray) -> bool:
         """Whether each known number is within the range, and whole if the type is. Most are."""
@@ -120,6 +135,16 @@ class Numbers(TableColumn):
         if not self._is_whole(dtype):
             return x
         return x.round().clip(*values.limits(dtype) or (-math.inf, math.inf)) + 0.0  # never -0.0
+
+
+def summary_of(marginal: ColumnDistribution, levels: Sequence[float]) -> pd.DataFrame:
+    """The mean, the deviation and some quantiles, with a row for each of N questions."""
+    mean, variance = marginal.moments()
+    parts = [mean[:, None], variance.sqrt()[:, None]]
+    if levels:
+        parts.append(marginal.quantiles(levels))
+    names = ["mean", "std", *(f"{100 * level:.10g}%" for level in levels)]
+    return pd.DataFrame(torch.cat(parts, -1).numpy(force=True), columns=names)
 
 
 def fit_numbers(series: pd.Series, asked: Variable | str | None) -> Numbers:
@@ -164,6 +189,14 @@ def to_floats(series: pd.Series) -> np.ndarray:
                 "pd.to_numeric, and write missing cells as NaN"
             )
     return np.append(np.array(found, dtype=float), math.nan)[index]
+
+
+def refuse_pair(name: Any, cell: Any) -> None:
+    if isinstance(cell, tuple) and len(cell) == 2:
+        raise ValueError(
+            f"column {name!r} was given {cell!r}, which could be a range or two values; give a "
+            "pd.Interval or a list"
+        )
 
 
 def require_within(name: Any, x: np.ndarray, variable: Variable) -> None:

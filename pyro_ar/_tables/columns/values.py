@@ -44,6 +44,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def shortened(value: Any, length: int) -> str:
+    """As text, with its middle cut out, since names often differ only at their ends."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
 def to_decimal(value: Any, digits: int) -> decimal.Decimal:
     """A number as a decimal with so many digits after the point."""
     shortest = decimal.Decimal(str(value))  # without the digits that a float's base adds

@@ -1,6 +1,5 @@
 """Warnings about a column that can be fitted, but is probably not read as the user meant."""
 
-import datetime
 import re
 import unicodedata
 from typing import Any
@@ -11,15 +10,15 @@ from ..._variables import Variable
 from ..columns import values
 from ..columns.column import TableColumn
 from ..columns.labels import Labels
-from ..times.clocks import DIGITS_ONLY
+from ..times.clocks import DIGITS_ONLY, Text, spells_date
+from ..times.column import Times
+from .infer import FEWEST_DAYS
 
 FEW_LABELS = 12  # such as "36 months", which may well be meant as labels
 WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([^\d\s.,-][^\d]*)")
 EXACT = 2**53  # up to which float64 holds every whole number
-YEARS = range(1800, 2200)  # in which a number is taken for a date
-FORMATS = {pattern: digits for digits, pattern in DIGITS_ONLY.items()} | {"%d%m%Y": 8, "%m%d%Y": 8}
+FORMATS = (*DIGITS_ONLY.values(), "%d%m%Y", "%m%d%Y")
 DATES = 0.8  # of the distinct numbers, which leaves room for markers such as 0 and 99999999
-FEWEST = 3  # distinct numbers; two are modelled well whatever they mean
 EXAMINED = 100  # distinct numbers, since other numbers pass for a date one time in eight at most
 
 
@@ -27,6 +26,8 @@ def doubt_about(column: TableColumn, series: pd.Series, asked: Variable | str | 
     """A warning, if a column is probably not read as the user meant."""
     if isinstance(column, Labels):
         return _about_labels(column)
+    if isinstance(column, Times) and isinstance(column.clock, Text) and column.clock.whole:
+        return _about_days(series) if asked is None else None
     if not column.is_numeric or asked == "real":
         return None
     return _about_size(series) or (_about_digits(series) if asked is None else None)
@@ -52,6 +53,14 @@ def _about_labels(column: Labels) -> str | None:
             "are modelled as labels; strip the unit and use pd.to_numeric, or make it categorical"
         )
     return None
+
+
+def _about_days(series: pd.Series) -> str:
+    return (
+        f"column {series.name!r} holds whole numbers that look like dates, such as "
+        f"{int(series.dropna().iloc[0])}, and is read as dates; give it the type 'date' to silence "
+        "this, or 'integer' to undo it"
+    )
 
 
 def _about_digits(series: pd.Series) -> str | None:
@@ -85,21 +94,9 @@ def _about_size(series: pd.Series) -> str | None:
 
 
 def _date_format(found: list[Any]) -> str | None:
-    if len(found) < FEWEST or not all(isinstance(value, int) for value in found):
+    if len(found) < FEWEST_DAYS or not all(isinstance(value, int) for value in found):
         return None
     for pattern in FORMATS:
-        if sum(_is_date(value, pattern) for value in found) >= DATES * len(found):
+        if sum(spells_date(value, pattern) for value in found) >= DATES * len(found):
             return pattern
     return None
-
-
-def _is_date(number: int, pattern: str) -> bool:
-    digits = FORMATS[pattern]
-    if not digits - 1 <= len(str(number)) <= digits:  # a number loses a leading zero
-        return False
-    text = str(number).zfill(digits)
-    try:
-        date = datetime.datetime.strptime(text, pattern)
-    except ValueError:
-        return False
-    return date.year in YEARS and date.strftime(pattern) == text

@@ -14,10 +14,11 @@ from ..columns.column import TableColumn
 from ..columns.labels import MANY, fit_labels
 from ..columns.numbers import fit_numbers
 from ..times import clocks
-from ..times.column import fit_times
+from ..times.fitting import fit_times
 
 KINDS = ("binary", "nominal", "integer", "real", "date", "ignore")
 MIN_IDENTIFIERS = 20  # labels that occur once; a small table of real labels may have fewer
+FEWEST_DAYS = 3  # distinct numbers that spell a date; two are modelled well whatever they mean
 ONCE = 0.8  # of an identifier's labels occur once; of long-tailed labels, such as towns, about half
 TYPOS = 0.1  # of the cells, below which labels that occur once are taken for typos
 NUMBER = re.compile(r"[-+\u2212(]?[$€£]? ?-?[.,]?\d[\d.,' \xa0\u202f]*([eE][-+]?\d+)? ?[%$€£)-]?")
@@ -34,19 +35,23 @@ class Ignored(NamedTuple):
     empty: bool  # whether it had no known cell in training
 
 
-def infer(series: pd.Series, asked: Variable | str | None) -> TableColumn | Ignored:
-    """The column for a training series. ``asked`` is its entry in ``types``, if it has one."""
+def infer(
+    series: pd.Series, asked: Variable | str | None, weights: np.ndarray | None = None
+) -> TableColumn | Ignored:
+    """The column for a training series (N,). ``asked`` is its entry in ``types``, if it has one."""
     if asked is not None and not isinstance(asked, Variable):
         checks.choice(f"types[{series.name!r}], unless a variable type,", asked, KINDS)
     if asked == "ignore":
         return _ignored(series, None)
+    if asked is None and _are_days_as_digits(series):
+        return fit_times(series, weights)
     if asked is None and series.dtype.kind in "iuf" and series.nunique() > 2:
         return fit_numbers(series, None)  # as below, without looking at each value
     index, found = values.distinct(series)
     if not found:
         return _ignored(series, "empty")
     if asked == "date" or (asked is None and _holds_dates(series, found)):
-        return fit_times(series)
+        return fit_times(series, weights)
     _require_plain_values(series.name, found)
     if asked in ("integer", "real") or (isinstance(asked, Variable) and asked.scaled):
         return fit_numbers(series, asked)
@@ -61,7 +66,7 @@ def infer(series: pd.Series, asked: Variable | str | None) -> TableColumn | Igno
     if _is_identifier(np.bincount(index[index >= 0])):
         if isinstance(found[0], str) and NAMED_MONTH.match(found[0].strip()):
             with contextlib.suppress(ValueError):
-                return fit_times(series)
+                return fit_times(series, weights)
         return _ignored(series, "nearly unique, like an identifier or free text")
     return fit_labels(series, None)
 
@@ -80,6 +85,20 @@ def _holds_dates(series: pd.Series, found: list[Any]) -> bool:
         return False
     dates = sum(isinstance(value, str) and bool(DATE.fullmatch(value.strip())) for value in found)
     return 2 * dates > len(found)
+
+
+def _are_days_as_digits(series: pd.Series) -> bool:
+    """Whether a series holds only whole numbers such as 20240131."""
+    if isinstance(series.dtype, pd.CategoricalDtype) or not series.notna().any():
+        return False
+
+    def is_day(value: Any) -> bool:
+        return isinstance(value, int) and clocks.spells_date(value, clocks.DIGITS_ONLY[8])
+
+    if not is_day(values.plain(series.iloc[series.notna().argmax()])):  # as in most columns
+        return False
+    found = values.distinct(series)[1]
+    return len(found) >= FEWEST_DAYS and all(map(is_day, found))
 
 
 def _is_identifier(counts: np.ndarray) -> bool:

@@ -1,9 +1,10 @@
 """All the columns of a fitted table: whole frames as rows of numbers, and back."""
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -11,32 +12,50 @@ import pandas as pd
 from ..._variables import Variable
 from ..columns import values
 from ..columns.column import Reading, TableColumn
+from ..columns.keys import Keys
 from ..columns.labels import Labels
 from ..columns.numbers import Numbers
 from ..columns.plain_data import dump_dtype, load_dtype
 from ..times.column import Times
-from ..times.open_time import skip_closed_times
+from ..times.ties import Tie, find_ties
 from . import frames, misreads
 from .doubts import doubt_about
 from .infer import Ignored, infer
+from .keys import find_keys
+from .orders import ColumnOrder, find_orders
 
-KINDS: dict[str, type[TableColumn]] = {kind.__name__: kind for kind in (Labels, Numbers, Times)}
+KINDS: dict[str, type[TableColumn]] = {own.__name__: own for own in (Labels, Keys, Numbers, Times)}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The modelled ``columns`` are the module's, in order."""
+    """The modelled ``columns`` are the module's, in order.
+
+    ``encode`` and ``decode`` treat each cell by itself. Only tied times differ from that in the
+    module's rows, which ``tied``, ``dequantised`` and ``read`` give.
+    """
 
     names: list[Any]  # of every training column
     columns: list[TableColumn]
     left_out: list[Ignored]
+    orders: list[ColumnOrder] = field(default_factory=list)
+    tied_positions: list[list[int]] = field(default_factory=list)
 
     @classmethod
-    def infer(cls, df: pd.DataFrame, types: Mapping[Any, Variable | str] | None) -> Self:
-        """From a training frame. Its warnings point at the line that called ``fit``."""
+    def infer(
+        cls,
+        df: pd.DataFrame,
+        types: Mapping[Any, Variable | str] | None,
+        weights: np.ndarray | None = None,
+        quantities: Collection[Any] = (),
+    ) -> Self:
+        """From a training frame. Its warnings point at the line that called ``fit``.
+
+        Neither the columns in ``types`` nor the ``quantities`` are ever taken for keys.
+        """
         misreads.refuse_unsplit_lines(df)
         types = frames.keyed_by_column("types", types, df.columns)
-        read = [_infer(df, name, types.get(name)) for name in df.columns]
+        read = [_infer(df, name, types.get(name), weights) for name in df.columns]
         columns = [column for column in read if isinstance(column, TableColumn)]
         left_out = [column for column in read if isinstance(column, Ignored)]
         reasons = "; ".join(f"{c.name!r} is {c.reason}" for c in left_out if c.reason)
@@ -57,7 +76,34 @@ class Layout:
         doubts += [misreads.doubt_about_header(df), misreads.doubt_about_total(df)]
         for doubt in filter(None, doubts):
             warnings.warn(doubt, stacklevel=3)
-        return cls(df.columns.tolist(), skip_closed_times(columns, df), left_out)
+        return cls(df.columns.tolist(), columns, left_out)._related(df, {*types, *quantities})
+
+    def _related(self, df: pd.DataFrame, declared: Collection[Any]) -> Self:
+        """With what only several columns together show: orders, ties and keys."""
+        x = self.encode(df)
+        columns = list(self.columns)
+        orders = find_orders(columns, x)
+        ties = find_ties(columns, x)
+        whole = {
+            k: column
+            for k, column in enumerate(columns)
+            if isinstance(column, Numbers) and column.type.discrete
+            if column.name not in declared
+        }
+        for k in find_keys(columns, x, whole):
+            columns[k] = Keys.of(whole[k], df[whole[k].name])
+        for tie in ties:
+            for k, column in zip(tie.positions, tie.columns, strict=True):
+                columns[k] = column
+        positions = [tie.positions for tie in ties]
+        return replace(self, columns=columns, orders=orders, tied_positions=positions)
+
+    @functools.cached_property
+    def ties(self) -> list[Tie]:
+        return [
+            Tie(positions, [cast(Times, self.columns[k]) for k in positions])
+            for positions in self.tied_positions
+        ]
 
     @property
     def modelled(self) -> list[Any]:
@@ -119,11 +165,56 @@ class Layout:
     def read(self, df: pd.DataFrame) -> Reading:
         """Rows (N, D) that the model can score, however novel their cells."""
         readings = {k: own.scorable(x) for k, own, x in self._plain_numbers(df)}
+        for tie in self.ties:
+            tied = tie.read(np.stack([own.encode(df[own.name]) for own in tie.columns], -1))
+            readings |= zip(tie.positions, map(Reading, tied.x.T, tied.penalty.T), strict=True)
         for k, column in enumerate(self.columns):
             if k not in readings:
                 readings[k] = column.read(df[column.name])
         in_order = [readings[k] for k in sorted(readings)]
         return Reading(*(np.stack(parts, -1) for parts in zip(*in_order, strict=True)))
+
+    def tied(self, x: np.ndarray) -> np.ndarray:
+        """Encoded rows (N, D) as the module sees them."""
+        shown = x.copy()
+        for tie in self.ties:
+            shown[:, tie.positions] = tie.tied(x[:, tie.positions])
+        return shown
+
+    def untied(self, shown: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+        """The inverse of ``tied``. Any ``known`` times (N, D) stay, and the others follow."""
+        x = shown.copy()
+        known = np.full(x.shape, np.nan) if known is None else known
+        for tie in self.ties:
+            x[:, tie.positions] = tie.untied(shown[:, tie.positions], known[:, tie.positions])
+        return x
+
+    def true_cells(self, df: pd.DataFrame, positions: Iterable[int]) -> np.ndarray:
+        """Encoded rows (N, D) of any frame, with NaN in all but some columns.
+
+        A number stays as it is, even beyond the range, and an unseen label is -1.
+        """
+        x = np.full((len(df), len(self.columns)), np.nan)
+        for k in positions:
+            column = self.columns[k]
+            if isinstance(column, Numbers):
+                x[:, k] = column.numbers(df[column.name])
+            else:
+                reading = column.read(df[column.name])
+                x[:, k] = np.where(reading.penalty < 0, -1, reading.x)
+        return x
+
+    def dequantised(self, x: np.ndarray) -> np.ndarray:
+        """Encoded rows (N, D) to train on, with each time at a random one of its tick's steps."""
+        rng = np.random.default_rng(0)
+        shown = x.copy()
+        for k, column in enumerate(self.columns):
+            if isinstance(column, Times):
+                shown[:, k] = column.dequantised(x[:, k], rng.random(len(x)))
+        for tie in self.ties:
+            own = x[:, tie.positions]
+            shown[:, tie.positions] = tie.tied(own, rng.random(own.shape))
+        return shown
 
     def decode(self, x: np.ndarray) -> pd.DataFrame:
         """Rows (N, D) as a frame of every training column, in which the ignored ones are empty."""
@@ -139,11 +230,21 @@ class Layout:
         ignored = [
             [self.names.index(c.name), c.name, dump_dtype(c.dtype), c.empty] for c in self.left_out
         ]
-        return {"columns": [column.dump() for column in self.columns], "ignored": ignored}
+        return {
+            "columns": [column.dump() for column in self.columns],
+            "ignored": ignored,
+            "orders": self.orders,
+            "ties": self.tied_positions,
+        }
 
     @classmethod
     def load(
-        cls, columns: list[dict[str, Any]], ignored: Sequence[Any], variables: Sequence[Variable]
+        cls,
+        columns: list[dict[str, Any]],
+        ignored: Sequence[Any],
+        orders: Sequence[Any],
+        ties: list[list[int]],
+        variables: Sequence[Variable],
     ) -> Self:
         """What ``dump`` wrote, for a module with these ``variables``."""
         loaded = [_load_column(*pair) for pair in zip(columns, variables, strict=True)]
@@ -153,7 +254,7 @@ class Layout:
         left_out = [
             Ignored(name, load_dtype(dtype), None, empty) for _, name, dtype, empty in ignored
         ]
-        return cls(names, loaded, left_out)
+        return cls(names, loaded, left_out, [ColumnOrder(*order) for order in orders], ties)
 
     def _plain_numbers(self, df: pd.DataFrame) -> list[tuple[int, Numbers, np.ndarray]]:
         """The position, column and cells (N,) of those that NumPy holds as numbers.
@@ -173,16 +274,18 @@ class Layout:
         return [(k, column, own) for (k, column, _), own in zip(found, cells, strict=True)]
 
 
-def _infer(df: pd.DataFrame, name: Any, asked: Variable | str | None) -> TableColumn | Ignored:
+def _infer(
+    df: pd.DataFrame, name: Any, asked: Variable | str | None, weights: np.ndarray | None
+) -> TableColumn | Ignored:
     try:
-        return infer(df[name], asked)
+        return infer(df[name], asked, weights)
     except ValueError as error:
         misreads.refuse_stray_lines(df, name, error)
         raise
 
 
 def _load_column(data: dict[str, Any], variable: Variable) -> TableColumn:
-    fields = dict(data, dtype=load_dtype(data["dtype"]), variable=variable)
+    fields: dict[str, Any] = dict(data, dtype=load_dtype(data["dtype"]), variable=variable)
     kind = KINDS[fields.pop("kind")]
     if len(fields.get("labels", ())) != (0 if variable.scaled else variable.states):
         raise ValueError(f"the labels of column {data['name']!r} do not match its type, {variable}")

@@ -14,11 +14,8 @@ from ..._variables.quantised import Quantised
 from ..._variables.quantised.nearest import drawable
 from ..columns.column import TableColumn
 from ..columns.labels import Labels
-from ..times.clocks import SECOND
-from ..times.column import Times
+from ..columns.numbers import Numbers
 from .layout import Layout
-
-FINER_DIGITS = 3  # than a column had in training, up to which a number counts as written by a user
 
 
 def constant_numbers(layout: Layout) -> dict[int, float]:
@@ -45,19 +42,8 @@ def rounded_rows(layout: Layout, module: AutoregressiveModule, x: Any) -> np.nda
 def _rounded(column: TableColumn, x: np.ndarray) -> np.ndarray:
     """Whatever ``encode`` gives stays as it is, even a cell that is unlike any in training."""
     variable = column.variable
-    if not isinstance(variable, Quantised):
+    if not (isinstance(column, Numbers) and isinstance(variable, Quantised)):
         return x
     drawn = (variable.low <= x) & (x <= variable.high)
-    drawn[drawn] = _as_written(column, variable, x[drawn]) != x[drawn]
+    drawn[drawn] = column.as_written(x[drawn]) != x[drawn]
     return np.where(drawn, drawable(variable, torch.tensor(x, device="cpu")).numpy(), x)
-
-
-def _as_written(column: TableColumn, variable: Quantised, x: np.ndarray) -> np.ndarray:
-    """Cells cut to the precision of data: a few more digits than in training, or whole seconds."""
-    if not isinstance(column, Times):
-        return x.round(variable.digits + FINER_DIGITS)
-    unit = max(unit for unit in (1, 1000, 10**6, SECOND) if unit <= column.tick)
-    parts = column.tick / unit
-    if not (column.calendar and column.skips):
-        return (x * parts).round() / parts
-    return column.calendar.to_open_time((column.calendar.from_open_time(x) * parts).round() / parts)

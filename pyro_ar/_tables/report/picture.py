@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..columns.column import TableColumn
 from ..columns.labels import Labels
+from ..columns.values import shortened
 from ..times.column import Times
 from .predictions import LEVELS, Predictions
 from .two_samples import ColumnGap, PairGap
@@ -58,7 +59,10 @@ def draw(
     gaps: list[ColumnGap],
     pairs: list[PairGap],
 ) -> Figure:
-    """The figure for rows (N, D) and (M, D), as ``assess`` encodes them."""
+    """The figure for rows (N, D) and (M, D), as ``assess`` encodes them.
+
+    The last columns may be hours and weekdays, which have no ``predictions``.
+    """
     placed = [_place(column, real[:, k], synthetic[:, k]) for k, column in enumerate(columns)]
     shown, title = placed, "Each column"
     if len(placed) > SHOWN_COLUMNS:
@@ -82,7 +86,7 @@ def draw(
         for k, pair in enumerate(pairs):
             _scatter(part.add_subplot(1, ACROSS, k + 1), placed[pair.first], placed[pair.second])
     bottom.suptitle("Each cell, predicted from the rest of its row", fontweight="bold")
-    named = [(own.name, found) for own, found in zip(placed, predictions, strict=True)]
+    named = [(own.name, found) for own, found in zip(placed, predictions, strict=False)]
     _gains(bottom.add_subplot(1, 2, 1), [entry for entry in named if entry[1].cells])
     _calibration(bottom.add_subplot(1, 2, 2), [e for e in named if not math.isnan(e[1].coverage)])
     for axes in figure.axes:
@@ -92,7 +96,7 @@ def draw(
 
 
 def _place(column: TableColumn, real: np.ndarray, synthetic: np.ndarray) -> Positions:
-    name = _shortened(column.name, 28)
+    name = shortened(column.name, 28)
     if isinstance(column, Labels):
         return _place_labels(name, column.labels, real, synthetic)
     both = np.concatenate([real, synthetic])
@@ -118,7 +122,7 @@ def _place_labels(
     seen = np.unique(np.concatenate([real, synthetic]))
     codes = sorted(seen[~np.isnan(seen)], key=lambda code: -counts.get(code, 0))
     shown = sorted(codes[: SHOWN_LABELS - (len(codes) > SHOWN_LABELS)])
-    texts = ["(unseen)" if code < 0 else _shortened(labels[int(code)], 14) for code in shown]
+    texts = ["(unseen)" if code < 0 else shortened(labels[int(code)], 14) for code in shown]
     texts += ["(other)"] * (len(shown) < len(codes))
     places = {code: shown.index(code) if code in shown else len(shown) for code in codes}
     moved = [pd.Series(cells).map(places).to_numpy(float) for cells in (real, synthetic)]
@@ -201,9 +205,3 @@ def _mark(axis: Axis, own: Positions) -> None:
         {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     )
     axis.set_ticks(list(own.ticks), list(own.ticks.values()), **PLAIN, **slant)
-
-
-def _shortened(value: Any, length: int) -> str:
-    """With its middle cut out, since names often differ only at their ends."""
-    text = " ".join(str(value).split())
-    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"

@@ -106,6 +106,8 @@ def _evaluate(answers: Answers, x: np.ndarray, k: int, points: np.ndarray) -> np
 
 
 def _by_engine(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
+    if isinstance(engine, Inference):  # a rough answer does no harm, as the rows are averaged
+        engine = Inference(engine.joint, engine.particles, warns=False)
     others = x.clone()
     others[:, k] = math.nan
     every_row = torch.ones_like(points[0], dtype=torch.bool)
@@ -123,6 +125,7 @@ def _by_blanket(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
         result[:, known] = blanket.select(known).masses(points[:, known])
     if not known.all():
         chain, cells, place = blanket.select(~known).subnetwork()
-        local = Inference(Joint((chain,), cells.shape[:1], validate=False), engine.particles)
+        joint = Joint((chain,), cells.shape[:1], validate=False)
+        local = Inference(joint, engine.particles)
         result[:, ~known] = _by_engine(local, cells, place, points[:, ~known]).to(result)
     return result

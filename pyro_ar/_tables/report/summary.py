@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-import warnings
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,10 @@ import pandas as pd
 
 from ..asking.answers import Answers
 from ..columns.column import TableColumn
-from ..columns.numbers import Numbers
+from ..columns.values import shortened
 from ..reading.layout import Layout
+from ..reading.orders import ColumnOrder
+from .clock_parts import clock_parts, later_cells
 from .predictions import Predictions, is_network, predict
 from .two_samples import ColumnGap, PairGap, column_gaps, detector_auc, worst_pairs
 
@@ -29,6 +31,7 @@ SYNTHETIC_ROWS = 3  # for each real one, so that chance lies mostly with the rea
 FEWEST_SYNTHETIC = 1500  # which give a smooth histogram
 PAIRS = 4  # that are kept, and drawn
 NAMED = 4  # columns or pairs in a line
+LONGEST_NAME = 40
 
 # A fault must be large enough to matter, and too large for chance even among 100 columns.
 ERRORS = 3.5  # standard errors
@@ -40,6 +43,9 @@ GAP = 0.1  # between the CDFs of a column's real and synthetic cells
 MISPLACED = 0.05  # of the rows
 CLOSE_AUC = 0.65  # a few thousand rows of a real table reach about this
 POOR_AUC = 0.8
+
+# pandas and scikit-learn save and restore the warning filters, which two threads cannot do at once.
+_one_at_a_time = threading.Lock()
 
 
 class TableReport:
@@ -59,7 +65,11 @@ class TableReport:
         real: np.ndarray,
         synthetic: np.ndarray,
         predictions: list[Predictions],
+        orders: list[ColumnOrder],
+        has_later: bool,
     ) -> None:
+        self._orders = orders
+        self._has_later = has_later
         self._columns = columns
         self._real = real
         self._synthetic = synthetic
@@ -70,7 +80,7 @@ class TableReport:
         self.detector_auc = detector_auc(real, synthetic)
         self.columns = pd.DataFrame(
             [(own.gain, own.coverage) for own in predictions],
-            index=pd.Index([column.name for column in columns]),
+            index=pd.Index([column.name for column in columns[: len(predictions)]]),
             columns=["gain", "coverage"],
         )
 
@@ -97,13 +107,18 @@ class TableReport:
         if self.detector_auc < POOR_AUC:
             how = "hard to tell" if self.detector_auc < CLOSE_AUC else "sometimes told"
             lines.append(f"Synthetic rows are {how} from real ones (AUC {self.detector_auc:.2f}).")
-        if unchecked := [_name(self._columns[k]) for k in np.flatnonzero(gains.isna())]:
+        names = [_name(column) for column in self._columns]
+        if orders := [f"{names[lower]} ≤ {names[upper]}" for lower, upper in self._orders]:
+            lines.append(_listing("Orders that every training row kept, as samples do", orders))
+        if self._has_later:
+            lines.append("Times soon after the training span are checked only for their calendar.")
+        if unchecked := [names[k] for k in np.flatnonzero(gains.isna())]:
             lines.append(_listing("Not checked, for lack of known cells", unchecked))
         lines += [f"- {fault}" for fault in faults]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
     def _faults(self) -> list[str]:
-        pairs = zip(map(_name, self._columns), self._predictions, strict=True)
+        pairs = zip(map(_name, self._columns), self._predictions, strict=False)
         checked = [(name, own) for name, own in pairs if own.cells > 1]
         by_gain = sorted(checked, key=lambda entry: entry[1].gain)
         off = [(name, own) for name, own in checked if _is_miscovered(own)]
@@ -142,33 +157,40 @@ def assess(
         raise ValueError(
             f"held_out has {len(df)} rows with a known cell, expected {MIN_ROWS} or more"
         )
-    rng = np.random.default_rng(0)
     rows = np.clip(MAX_CELLS // len(layout.columns), WIDE_ROWS, MAX_ROWS)
-    df = df.iloc[rng.permutation(len(df))[:rows]]
-    real = np.stack([_true_cells(column, df[column.name]) for column in layout.columns], -1)
-    holes = np.isnan(real)
+    with _one_at_a_time:
+        return _assess(
+            layout, answers, df.iloc[np.random.default_rng(0).permutation(len(df))[:rows]], sample
+        )
 
+
+def _assess(
+    layout: Layout, answers: Answers, df: pd.DataFrame, sample: Callable[[int, bool], Any]
+) -> TableReport:
+    rng = np.random.default_rng(0)
+    real = layout.true_cells(df, range(len(layout.columns)))
+    holes = np.isnan(real)
     count = max(SYNTHETIC_ROWS * len(df), FEWEST_SYNTHETIC)
     synthetic = layout.encode(sample(count, bool(holes.any())))
     # It is no fault of the model if a column is empty here, or had no holes in training.
     copied = holes.all(0) | ~np.isnan(synthetic).any(0)
     synthetic[rng.choice(holes, count) & copied] = math.nan
 
+    parts, real_parts, synthetic_parts = clock_parts(layout.columns, real, synthetic)
+    later = later_cells(layout.columns, real)
+    synthetic[rng.random((count, 1)) < later.sum(0) / (~holes).sum(0).clip(min=1)] = math.nan
+    real[later] = math.nan
+
     if is_network(answers):
         df = df.iloc[: max(NETWORK_CELLS // len(layout.columns), NETWORK_ROWS)]
     x = layout.read(df).x
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the effective sample size")  # the rows are averaged
-        predictions = [predict(answers, x, k, cells) for k, cells in enumerate(real[: len(x)].T)]
-    return TableReport(layout.columns, real, synthetic, predictions)
-
-
-def _true_cells(column: TableColumn, series: pd.Series) -> np.ndarray:
-    """Numbers (N,) as they are, even beyond the range, and codes with -1 for an unseen label."""
-    if isinstance(column, Numbers):
-        return column.numbers(series)
-    reading = column.read(series)
-    return np.where(reading.penalty < 0, -1, reading.x)
+    cells = layout.dequantised(real[: len(x)])
+    predictions = [predict(answers, x, k, own) for k, own in enumerate(cells.T)]
+    for k in np.flatnonzero(later.any(0)):
+        if not predictions[k].cells:  # the model takes a later time as given, and so gains nothing
+            predictions[k] = predictions[k]._replace(gain=0.0)
+    both = np.hstack([real, real_parts]), np.hstack([synthetic, synthetic_parts])
+    return TableReport(layout.columns + parts, *both, predictions, layout.orders, bool(later.any()))
 
 
 def _loses(own: Predictions) -> bool:
@@ -189,7 +211,7 @@ def _is_lost(pair: PairGap) -> bool:
 
 
 def _name(column: TableColumn) -> str:
-    return str(column.name)
+    return shortened(column.name, LONGEST_NAME)
 
 
 def _listing(heading: str, names: list[str]) -> str:

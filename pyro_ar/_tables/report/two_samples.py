@@ -1,5 +1,6 @@
 """Real rows against synthetic ones: two-sample tests of whole rows, columns and pairs."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 FOLDS = 3  # each model then learns from two thirds of the rows, at twice the cost of one fit
 GROUPS = 6  # of a column's values: enough for a curve, and few enough for a hundred rows
+FEWEST_MATCHES = 30  # rows whose value in a column recurs, below which it says nothing of others
+CLEAR = 3  # standard errors, from which a mismatch of exact values counts
 REPLICATES = 12  # which give the spread of a distance by chance to about a fifth
 
 
@@ -38,7 +41,8 @@ def detector_auc(real: np.ndarray, synthetic: np.ndarray) -> float:
     leaf = min(20, len(real) // 5)  # scikit-learn's default would never split a few rows
     trees = HistGradientBoostingClassifier(min_samples_leaf=leaf, random_state=0)
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
-    return float(cross_val_score(trees, ranks, is_real, cv=folds, scoring="roc_auc").mean())
+    with warnings.catch_warnings():  # the trees' own threads leave the filters changed
+        return float(cross_val_score(trees, ranks, is_real, cv=folds, scoring="roc_auc").mean())
 
 
 def column_gaps(real: np.ndarray, synthetic: np.ndarray) -> list[ColumnGap]:
@@ -65,10 +69,45 @@ def worst_pairs(
     by_chance = np.stack([_distance(own[:rows], own[rows:]) for own in shuffles])
     excess = distance - by_chance.mean(0)
     error = by_chance.std(0, ddof=1)
+    for k in range(len(is_label)):  # six groups cannot show which store each customer has
+        own, own_error = _mismatch(real, synthetic, k)
+        for other in np.flatnonzero(own - CLEAR * own_error > 0):
+            pair = min(k, other), max(k, other)
+            if own[other] > excess[pair]:
+                excess[pair], error[pair] = own[other], own_error[other]
     first, second = np.triu_indices(len(is_label), 1)
     worst = np.argsort(-excess[first, second], kind="stable")[:count]
     found = zip(first[worst].tolist(), second[worst].tolist(), strict=True)
     return [PairGap(a, b, float(excess[a, b]), float(error[a, b])) for a, b in found]
+
+
+def _mismatch(real: np.ndarray, synthetic: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """How differently one column's exact value goes with each other's (D,), and the error.
+
+    Among rows that share the value, it is how much more often two of one kind agree in the other
+    column than a real and a synthetic one do.
+    """
+    ordered = [rows[~np.isnan(rows[:, k])] for rows in (real, synthetic)]
+    ordered = [rows[rows[:, k].argsort(kind="stable")] for rows in ordered]
+    values = ordered[0][:, k]
+    starts = [np.searchsorted(rows[:, k], values) for rows in ordered]
+    ends = [np.searchsorted(rows[:, k], values, "right") for rows in ordered]
+    place = np.arange(len(values)) - starts[0]
+    used = (place % 2 == 0) & (starts[0] + place + 1 < ends[0]) & (starts[1] + place + 1 < ends[1])
+    if len(np.unique(values[used])) <= GROUPS or 2 * used.sum() < FEWEST_MATCHES:
+        return np.zeros(real.shape[1]), np.ones(real.shape[1])
+
+    (a, b), (c, d) = (
+        [rows[(start + place)[used] + step] for step in (0, 1)]
+        for rows, start in zip(ordered, starts, strict=True)
+    )
+    within = np.mean([a == b, c == d], 0)
+    across = np.mean([a == c, a == d, b == c, b == d], 0)
+    differences = np.ma.masked_where(np.isnan(a + b + c + d), within - across)
+    count = differences.count(0).clip(min=1)
+    return differences.mean(0).filled(0), np.sqrt(
+        (differences.var(0).filled(0) + 1 / count) / count
+    )
 
 
 def _groups(cells: np.ndarray, is_label: bool) -> np.ndarray:

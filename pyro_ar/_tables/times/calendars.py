@@ -1,202 +1,177 @@
-"""The hours, weekdays, days of the month and seasons in which a column's times fall.
+"""Operational time: a column's time measured by the integral of its rate, in whole steps.
 
-Each cycle is searched for stretches that are nearly empty, with a scan statistic: the likelihood
-ratio of Poisson counts over every arc. Those stretches are closed, and the rest is open. Times are
-whole seconds since 1970 on the wall clock.
+A busy tick takes many steps, a quiet one few and a closed one none. A model that is smooth in steps
+so follows the rate, as one that counts business days skips the weekends.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
+import torch
 
-DAY = 86_400
-HALF_HOUR = 1800  # opening hours seldom change at a finer time
-GREGORIAN_DAYS = 146_097  # 400 years, after which weekdays and dates repeat together
-FARTHEST = 2**40  # seconds, which is beyond any date of four digits
-COUNTED_DAYS = 28 * 366  # in which every date has fallen on every weekday
-FALSE_ALARM = 0.01  # bounds the chance that times without a calendar get one from a cycle
-CLOSED_RATE = 1e-4  # of the mean rate; an arc then counts as empty below a ninth of that rate
-MAX_STRAYS = 0.03  # of the cells, which may fall in closed stretches: overtime, typos, markers
+from ..._variables.quantised import infer_quantised
+from ..._variables.quantised.inference import MAX_SPIKES, stands_out
+from ..._variables.scales import is_outlier
+from .rates import DAY, WEEK, Rates, fit_rates, rate_at
 
+SLOTS = (48, 24, *range(47, 0, -1))  # in a day, by preference: opening hours change on the half hour
+YEAR = 52 * WEEK
+MAX_SLOTS = 200 * 52 * 7 * 48  # in a table, which are 200 years of half hours
+STEPS = (16, 1024)  # the fewest and the most in a typical tick, if rates differ
+EXACT = 2**53  # steps, up to which a float counts them
 
-class Cycle(NamedTuple):
-    """Something that repeats, cut into parts."""
-
-    parts: int
-    part_of: Callable[[np.ndarray], np.ndarray]  # of each time
-    unit: int  # seconds, within which times count as one observation
-    min_days: int  # that the times must span, lest a trend within one cycle pass for a habit
-
-
-def _day_of_month(seconds: np.ndarray) -> np.ndarray:
-    """From 0, with 30 for the last day of any month."""
-    days = (seconds // DAY).astype("datetime64[D]")
-    months = days.astype("datetime64[M]")
-    is_last = (days + 1).astype("datetime64[M]") != months
-    return np.where(is_last, 30, (days - months).astype(int))
-
-
-def _day_of_year(seconds: np.ndarray) -> np.ndarray:
-    """From 0, with 31 days for each month, so that a leap year moves no date."""
-    months = (seconds // DAY).astype("datetime64[D]").astype("datetime64[M]")
-    return 31 * (months.astype(int) % 12) + _day_of_month(seconds)
-
-
-@functools.cache
-def _cycles(slot: int) -> dict[str, Cycle]:
-    """In the order of the search: a closed weekend must not take the end of Friday with it."""
-    daily = DAY // slot
-    return {
-        "weekday": Cycle(7, lambda seconds: seconds // DAY % 7, slot, 0),
-        "time_of_day": Cycle(daily, lambda seconds: seconds // slot % daily, slot, 0),
-        "time_of_week": Cycle(7 * daily, lambda seconds: seconds // slot % (7 * daily), slot, 7),
-        "day_of_month": Cycle(31, _day_of_month, DAY, 31),
-        "day_of_year": Cycle(12 * 31, _day_of_year, DAY, 365),
-    }
+WallClock = Callable[[np.ndarray], np.ndarray]  # from ticks to seconds since 1970
 
 
 @dataclass(frozen=True)
 class Calendar:
-    """Which times are open. It also numbers the open steps, as business days are numbered."""
+    """A column's rates, and how they become steps. A saved file holds these fields."""
 
-    step: int  # seconds between possible times, which divide a day
-    closed: dict[str, list[int]]  # the closed parts of some cycles
-    strays: list[int]  # ascending training times in those parts, which stay possible
+    rates: Rates
+    slot: int  # the seconds in a part of the day
+    ticks_in_slot: int
+    zero: float  # the tick at which slot 0 begins
+    slots: tuple[int, int]  # the range that is tabulated; beyond it, the table repeats
+    markers: list[float]  # ascending ticks, such as 9999-12-31, each of which takes one step
+    scale: float = 1.0  # the steps in a tick whose rate is 1
+    offset: float = 0.0  # the step at which slot 0 begins
 
     @classmethod
-    def fit(cls, seconds: np.ndarray) -> Self | None:
-        """The calendar of some times (N,), or None if they show none."""
-        times, counts = np.unique(seconds, return_counts=True)
-        counts = np.minimum(counts, np.median(counts))  # a marker such as 9999-12-31 is no habit
-        calendar = cls(math.gcd(DAY, int(np.gcd.reduce(times - times[0]))), {}, [])
-        end = min(times[-1] + 1, times[0] + COUNTED_DAYS * DAY)
-        passed = np.arange(times[0], end, calendar.slot)
-        for name, cycle in _cycles(calendar.slot).items():
-            if times[-1] - times[0] < cycle.min_days * DAY:
-                continue
-            is_open = calendar.is_open(times)
-            observations = len(np.unique(times[is_open] // cycle.unit))
-            shares = np.bincount(cycle.part_of(times), counts * is_open, cycle.parts) / counts.sum()
-            exposure = np.bincount(cycle.part_of(passed), calendar.is_open(passed), cycle.parts)
-            if closed := _empty_parts(shares, exposure, observations):
-                calendar = replace(calendar, closed=calendar.closed | {name: closed})
-        strays = times[~calendar.is_open(times)].tolist()
-        return replace(calendar, strays=strays) if calendar.closed else None
+    def flat(cls, ticks: np.ndarray, length: float, wall: WallClock) -> Self:
+        """One without a pattern, for the years about some ticks (N,) of ``length`` seconds."""
+        per_day = max(round(DAY / length), 1)
+        slots = next(n for n in SLOTS if per_day % n == 0 == DAY % n)
+        ticks_in_slot = per_day // slots
+        zero = (ticks.min() + ticks.max()) // (2 * ticks_in_slot) * ticks_in_slot
+        zero -= int(wall(np.array([zero]))[0]) % DAY * per_day // DAY  # to midnight
+        years = math.ceil(np.ptp(ticks) * length / YEAR / 2) + 2
+        reach = min(math.ceil(years * YEAR / max(length, DAY)) * slots, MAX_SLOTS // 2)
+        return cls({}, DAY // slots, ticks_in_slot, float(zero), (-reach, reach), [])
 
-    @functools.cached_property
-    def slot(self) -> int:
-        """The seconds in a part of a day: the fewest whole steps that last half an hour."""
-        lengths = range(self.step, DAY + 1, self.step)
-        return next(length for length in lengths if length >= HALF_HOUR and DAY % length == 0)
+    @classmethod
+    def fit(cls, ticks: np.ndarray, weights: np.ndarray, length: float, wall: WallClock) -> Self:
+        """From ticks (N,) of ``length`` seconds, and their weights. It may find no ``rates``."""
+        distinct, index, counts = np.unique(ticks, return_inverse=True, return_counts=True)
+        far = is_outlier(torch.from_numpy(distinct)).numpy()
+        is_marker = _is_marker(counts, far)
+        is_usual = ~(far | is_marker)[index]
+        usual, weights = ticks[is_usual], weights[is_usual]
+        calendar = replace(cls.flat(usual, length, wall), markers=distinct[is_marker].tolist())
 
-    @property
-    def open_share(self) -> float:
-        return self._steps_before_day[-1] * self.step / (GREGORIAN_DAYS * DAY)
+        slots = calendar.slot_of(usual)
+        passed = np.arange(slots.min(), slots[slots < slots.min() + MAX_SLOTS].max() + 1)
+        effective = weights * weights.sum() / (weights @ weights)  # Kish's
+        in_slot = np.bincount((slots - passed[0]).clip(max=len(passed)), effective)[: len(passed)]
+        watched = ~np.isin(passed, calendar.slot_of(distinct[is_marker])) | (in_slot > 0)
+        seconds = wall(calendar.zero + passed * float(calendar.ticks_in_slot))
+        rates = fit_rates(seconds, in_slot, watched, calendar.slot)
+        if not rates:
+            return calendar
 
-    def is_open(self, seconds: np.ndarray) -> np.ndarray:
-        """Whether each time is open by the cycles, which a stray is not."""
-        return self._is_open_in(list(self.closed), seconds)
+        is_open = {name: np.sign(factors).tolist() for name, factors in rates.items()}
+        open_only = replace(calendar, rates=is_open)
+        if is_open == rates or _are_sparse(OperationalTime(open_only, wall).steps(usual)):
+            return open_only if min(map(min, is_open.values())) == 0 else calendar
+        rate = rate_at(rates, calendar.slot, seconds)
+        typical = np.average(rate, weights=in_slot)
+        wanted = np.clip(2 * typical / rate[rate > 0].min(), *STEPS) / typical
+        room = EXACT / (rate.sum() * calendar.ticks_in_slot)
+        can_be_exact = np.count_nonzero(rate) * calendar.ticks_in_slot < EXACT
+        return replace(calendar, rates=rates, scale=min(wanted, room) if can_be_exact else wanted)
 
-    def to_open_time(self, steps: np.ndarray) -> np.ndarray:
-        """Steps since 1970 as open steps. A closed time lies between two, in proportion."""
-        whole = np.floor(steps).astype(np.int64)
-        number = self._open_before(whole + 1) - 1
-        closed = self._open_before(whole) > number
-        between = closed | (steps != whole)
-        earlier = self._step_of(number[between])
-        later = self._step_of(number[between] + 1)
-        result = number.astype(float)
-        result[between] += (steps[between] - earlier) / (later - earlier)
-        return result
+    def slot_of(self, ticks: np.ndarray) -> np.ndarray:
+        return ((ticks - self.zero) // self.ticks_in_slot).astype(np.int64)
 
-    def from_open_time(self, x: np.ndarray) -> np.ndarray:
-        """The inverse of ``to_open_time``."""
-        number = np.floor(x).astype(np.int64)
-        steps = self._step_of(number).astype(float)
-        between = x != number
-        gaps = self._step_of(number[between] + 1) - steps[between]
-        steps[between] += (x - number)[between] * gaps
+
+class OperationalTime:
+    """A calendar as a table. Ticks and steps are floats (N,), without NaN.
+
+    Attributes:
+        slope: The steps in a tick, on average.
+    """
+
+    def __init__(self, calendar: Calendar, wall: WallClock) -> None:
+        self._calendar = calendar
+        first, last = calendar.slots
+        starts = calendar.zero + np.arange(first, last) * float(calendar.ticks_in_slot)
+        widths = calendar.scale * rate_at(calendar.rates, calendar.slot, wall(starts))
+        # Rounding the running sum keeps the mean of each rate, though every width is whole.
+        through = np.floor(widths.clip(min=widths > 0).cumsum() + 0.5)
+        self.slope = float(through[-1] / len(through))
+        self._before = np.append(0, through)
+        self._before -= self._before[-first]
+        self._markers = np.array(calendar.markers)
+        start, width = self._by_rate(self._markers)
+        self._gained = np.append(0, (1 - width).cumsum())  # by so many markers taking one step
+        self._marker_steps = start + self._gained[:-1]
+
+    def span(self, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first step of each whole tick, or the next if it is closed, and how many it has."""
+        start, width = self._by_rate(ticks)
+        start += self._gained[np.searchsorted(self._markers, ticks)]
+        return start, np.where(np.isin(ticks, self._markers), 1.0, width)
+
+    def steps(self, ticks: np.ndarray) -> np.ndarray:
+        """Each tick's middle step. Any other time lies between two steps, in proportion."""
+        whole = np.floor(ticks)
+        start, width = self.span(whole)
+        steps = start + (width - 1) // 2
+        between = (width == 0) | (ticks != whole)
+        last = (start + width - 1)[between]
+        earlier = self._tick_of(last)
+        gap = (self._tick_of(last + 1) - earlier).clip(min=1)
+        steps[between] = last + (ticks[between] - earlier) / gap
         return steps
 
-    def dump(self) -> dict[str, Any]:
-        return {"step": self.step, "closed": self.closed, "strays": self.strays}
+    def ticks(self, steps: np.ndarray) -> np.ndarray:
+        """The inverse of ``steps``. Every step of a tick gives that tick."""
+        whole = np.floor(steps)
+        ticks = self._tick_of(whole)
+        between = steps != whole
+        gap = self._tick_of(whole[between] + 1) - ticks[between]
+        ticks[between] += (steps - whole)[between] * gap
+        return ticks
 
-    def _is_open_in(self, cycles: list[str], seconds: np.ndarray) -> np.ndarray:
-        is_open = np.ones(seconds.shape, bool)
-        for name in self.closed.keys() & cycles:
-            is_open &= ~np.isin(_cycles(self.slot)[name].part_of(seconds), self.closed[name])
-        return is_open
+    def _by_rate(self, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ``span`` if there were no markers."""
+        calendar = self._calendar
+        slots, into = np.divmod(ticks - calendar.zero, calendar.ticks_in_slot)
+        laps, slot = np.divmod(slots.astype(np.int64) - calendar.slots[0], len(self._before) - 1)
+        width = self._before[slot + 1] - self._before[slot]
+        before = laps * (self._before[-1] - self._before[0]) + self._before[slot]
+        return calendar.offset + before * calendar.ticks_in_slot + into * width, width
 
-    @functools.cached_property
-    def _open_slots(self) -> np.ndarray:
-        """(7, slots in a day)."""
-        starts = np.arange(0, 7 * DAY, self.slot).reshape(7, -1)
-        return self._is_open_in(["weekday", "time_of_day", "time_of_week"], starts)
-
-    @functools.cached_property
-    def _steps_before_day(self) -> np.ndarray:
-        """The open steps (GREGORIAN_DAYS + 1,) before each day from 1970 on, without strays."""
-        days = np.arange(GREGORIAN_DAYS)
-        is_open = self._is_open_in(["day_of_month", "day_of_year"], days * DAY)
-        slots = self._open_slots.sum(-1)[days % 7] * is_open
-        return np.append(0, slots.cumsum()) * (self.slot // self.step)
-
-    @functools.cached_property
-    def _stray_steps(self) -> np.ndarray:
-        return np.array(self.strays, np.int64) // self.step
-
-    def _open_before(self, steps: np.ndarray) -> np.ndarray:
-        """How many open steps come before each step, counted from 1970."""
-        per_slot = self.slot // self.step
-        days, into_day = np.divmod(steps, DAY // self.step)
-        eras, day = np.divmod(days, GREGORIAN_DAYS)
-        slot, into_slot = np.divmod(into_day, per_slot)
-        slots_before = self._open_slots.cumsum(-1) - self._open_slots
-        today = slots_before[day % 7, slot] * per_slot + self._open_slots[day % 7, slot] * into_slot
-        before = self._steps_before_day
-        today *= before[day + 1] > before[day]
-        return eras * before[-1] + before[day] + today + np.searchsorted(self._stray_steps, steps)
-
-    def _step_of(self, numbers: np.ndarray) -> np.ndarray:
-        """The open step with each number, by bisection."""
-        low = np.full(numbers.shape, -FARTHEST // self.step)
-        high = -low
-        while (high - low > 1).any():
-            middle = (low + high) // 2
-            beyond = self._open_before(middle) > numbers
-            low = np.where(beyond, low, middle)
-            high = np.where(beyond, middle, high)
-        return low
+    def _tick_of(self, steps: np.ndarray) -> np.ndarray:
+        """The tick that has each whole step."""
+        calendar = self._calendar
+        passed = np.searchsorted(self._marker_steps, steps)
+        own = steps - self._gained[passed] - calendar.offset
+        lap = self._before[-1] - self._before[0]
+        laps, place = np.divmod(own // calendar.ticks_in_slot - self._before[0], lap)
+        slot = np.searchsorted(self._before, place + self._before[0], "right") - 1
+        into = own - (laps * lap + self._before[slot]) * calendar.ticks_in_slot
+        slots = laps * (len(self._before) - 1) + slot + calendar.slots[0]
+        width = self._before[slot + 1] - self._before[slot]
+        ticks = calendar.zero + slots * calendar.ticks_in_slot + into // width
+        is_marker = np.isin(steps, self._marker_steps)
+        ticks[is_marker] = self._markers[passed[is_marker]]
+        return ticks
 
 
-def _empty_parts(shares: np.ndarray, exposure: np.ndarray, observations: int) -> list[int]:
-    """The parts of a cycle that lie in arcs with clearly too few times.
+def _is_marker(counts: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """The distinct times (V,) that are far more frequent than a busy one, or than none if far."""
+    busy = np.where(far, 0, np.quantile(counts[~far], 0.9, method="lower"))
+    commonest = np.argsort(-counts, kind="stable").argsort() < MAX_SPIKES
+    return stands_out(counts, busy) & commonest
 
-    Args:
-        shares: The share of the cells in each part (K,).
-        exposure: How much open time has passed in each part (K,).
-        observations: How many independent times the cells amount to.
+
+def _are_sparse(steps: np.ndarray) -> bool:
+    """Whether the times take only some of the open ticks, as snapshots and fortnights do.
+
+    The model then knows each one that can come, and needs no rate.
     """
-    parts = np.flatnonzero(exposure)
-    closed: list[int] = []
-    allowance = MAX_STRAYS - (1 - shares.sum())
-    while len(parts) > 1:
-        found = observations * shares[parts]
-        expected = found.sum() * exposure[parts] / exposure[parts].sum()
-        log_ratio = (1 - CLOSED_RATE) * expected + math.log(CLOSED_RATE) * found
-        arcs = (np.arange(len(parts))[:, None] + np.arange(len(parts) - 1)) % len(parts)
-        strays = shares[parts][arcs].cumsum(-1)  # (first part, length - 1)
-        evidence = np.where(strays <= allowance, log_ratio[arcs].cumsum(-1), -math.inf)
-        first, last = np.unravel_index(evidence.argmax(), evidence.shape)
-        if evidence[first, last] < math.log(len(parts) / FALSE_ALARM):
-            break
-        allowance -= strays[first, last]
-        arc = parts[arcs[first, : last + 1]]
-        length = (arc[-1] - arc[0]) % len(shares) + 1  # with the parts that had no exposure
-        closed += np.roll(np.arange(len(shares)), -arc[0])[:length].tolist()
-        parts = np.setdiff1d(parts, arc)
-    return sorted(set(closed))
+    variable = infer_quantised(steps)
+    return bool(variable.listed) or variable.step > 1

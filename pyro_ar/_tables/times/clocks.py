@@ -2,8 +2,10 @@
 
 import dataclasses
 import datetime
+import functools
 import re
 import warnings
+import zoneinfo
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +16,17 @@ from pandas.tseries.api import guess_datetime_format
 
 NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
 SECOND = NANOSECONDS["s"]
-DAY = 86_400 * SECOND
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
 MONTH = 31 * DAY  # where months are counted, every one is given the length of the longest
-TICKS = (DAY, 3600 * SECOND, 60 * SECOND, SECOND, 10**6, 10**3, 1)  # what times are rounded to
+TICKS = (DAY, HOUR, 60 * SECOND, SECOND, 10**6, 10**3, 1)  # what times are rounded to
 ISO = re.compile(
     r"\d{4}(?P<dash>[-/.])\d\d?(?P=dash)\d\d?"
     r"((?P<gap>[ T])\d\d?:\d\d(?P<seconds>:\d\d(?P<fraction>\.\d+)?)?"
     r"(?P<zone> ?(Z|UTC|[-+]\d\d(:?\d\d)?))?)?"
 )
 DIGITS_ONLY = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+YEARS = range(1800, 2200)  # in which a number is taken for a date
 KINDS = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
 
 
@@ -50,9 +54,32 @@ class Clock(ABC):
         """A difference of counts as a duration."""
         return pd.Timedelta(np.timedelta64(round(counts / 1000), "us"))
 
-    def wall_seconds(self, counts: np.ndarray) -> np.ndarray | None:
-        """Counts, as floats, in whole seconds since 1970 on the wall clock; None without dates."""
+    @property
+    def seconds(self) -> float | None:
+        """The length of one count, or None if cells have no dates."""
         return None
+
+    @property
+    def is_even(self) -> bool:
+        """Whether cells have dates, and a difference of their counts is a duration."""
+        return False
+
+    @property
+    def axis(self) -> Any:
+        """The same for two clocks whose ``instants`` can be compared."""
+        return self
+
+    def instants(self, counts: np.ndarray) -> np.ndarray:
+        """Counts (N,), as floats, on their ``axis``."""
+        return counts
+
+    def counts_at(self, instants: np.ndarray) -> np.ndarray:
+        """The inverse of ``instants``."""
+        return instants
+
+    def wall_seconds(self, counts: np.ndarray) -> np.ndarray:
+        """Counts (N,) of dates, as floats, in whole seconds since 1970 on the wall clock."""
+        raise NotImplementedError
 
     def dump(self) -> dict[str, Any]:
         return {"kind": type(self).__name__, **vars(self)}
@@ -92,6 +119,10 @@ class Periods(Clock):
     def ticks(self) -> tuple[int, ...]:
         return (1,)
 
+    @property
+    def seconds(self) -> float:
+        return (self.value(1).start_time - self.value(0).start_time) / pd.Timedelta("1s")
+
     def count(self, value: Any) -> int:
         if not isinstance(value, pd.Period | datetime.date | str):
             raise TypeError("expected a period")
@@ -119,6 +150,31 @@ class Moments(Clock):
     @property
     def ticks(self) -> tuple[int, ...]:
         return TICKS if self.months is None else (MONTH,)
+
+    @property
+    def seconds(self) -> float:
+        return 1 / SECOND
+
+    @property
+    def is_even(self) -> bool:
+        return self.months is None
+
+    @property
+    def axis(self) -> str:
+        return "wall clock" if self.zone is None else "UTC"
+
+    def instants(self, counts: np.ndarray) -> np.ndarray:
+        if self._counts_instants:
+            return counts
+        moments = pd.DatetimeIndex(self.wall_seconds(counts).astype("datetime64[s]"))
+        return self._localized(moments).asi8 * float(SECOND)
+
+    def counts_at(self, instants: np.ndarray) -> np.ndarray:
+        if self._counts_instants:
+            return instants
+        seconds = (instants / SECOND).round().astype(np.int64).astype("datetime64[s]")
+        moments = pd.DatetimeIndex(seconds, tz=self.zone and "UTC")
+        return np.array([self.count(moment) for moment in moments], float)
 
     def count(self, value: Any) -> int:
         moment = self.parse(value)
@@ -153,17 +209,12 @@ class Moments(Clock):
         seconds = np.floor((counts / SECOND).round(3)).astype(np.int64)  # less the floats' error
         if self.months is not None:
             month, into_month = np.divmod(seconds, MONTH // SECOND)
-            first_day = month.astype("datetime64[M]").astype("datetime64[D]") - self.months
-            return first_day.astype("datetime64[s]").astype(np.int64) + into_month
+            start = month.astype("datetime64[M]").astype("datetime64[s]").astype(np.int64)
+            return start - self.months * DAY // SECOND + into_month
         if self.zone is None or self.local:
             return seconds
         moments = pd.DatetimeIndex(seconds.astype("datetime64[s]"), tz="UTC")
         return moments.tz_convert(self.zone).tz_localize(None).asi8
-
-    def is_ambiguous(self, seconds: np.ndarray) -> bool:
-        """Whether the wall clock shows one of these times twice, as daylight saving ends."""
-        moments = pd.DatetimeIndex(seconds.astype("datetime64[s]"))
-        return moments.tz_localize(self.zone, ambiguous="NaT", nonexistent="NaT").hasnans
 
     def parse(self, value: Any) -> pd.Timestamp:
         """A cell as a timestamp. Text must put the year first, so that it has one meaning."""
@@ -173,7 +224,12 @@ class Moments(Clock):
             raise TypeError("expected a date such as 2024-01-31")
         return pd.Timestamp(value)
 
-    def _localized(self, moment: pd.Timestamp) -> pd.Timestamp:
+    @property
+    def _counts_instants(self) -> bool:
+        return self.months is None and not (self.local and self.zone)
+
+    def _localized(self, moment: Any) -> Any:
+        """A timestamp, or an index of them, on the wall clock of the zone."""
         return moment.tz_localize(self.zone, ambiguous=False, nonexistent="shift_forward")
 
 
@@ -191,16 +247,22 @@ class Text(Moments):
 
     pattern: str = "%Y-%m-%d"
     digits: int = 0  # of a second's fraction
-    suffix: str = ""  # the zone
+    suffixes: tuple[str, ...] = ()  # how each offset from UTC is written
+    whole: bool = False  # whether the digits are held as an integer
 
     def parse(self, value: Any) -> pd.Timestamp:
         if isinstance(value, str | int) and not ISO.fullmatch(str(value).strip()):
             return pd.Timestamp(datetime.datetime.strptime(str(value).strip(), self.pattern))
         return super().parse(value)
 
-    def value(self, count: int) -> str:
+    def value(self, count: int) -> str | int:
+        moment = super().value(count)
         fraction = f".{count % SECOND:09d}"[: self.digits + 1] if self.digits else ""
-        return super().value(count).strftime(self.pattern) + fraction + self.suffix
+        text = moment.strftime(self.pattern) + fraction
+        if self.zone is not None:
+            written = (suffix for suffix in self.suffixes if _offset(suffix) == moment.utcoffset())
+            text += next(written, None) or re.sub(r"(\d\d)$", r":\1", moment.strftime("%z"))
+        return int(text) if self.whole else text
 
 
 CLOCKS = {kind.__name__: kind for kind in (Durations, TimesOfDay, Periods, Moments, Days, Text)}
@@ -216,7 +278,9 @@ def clock_for(name: Any, found: list[Any]) -> Clock:
     if isinstance(first, pd.Period):
         return Periods(first.freqstr)
     if all(isinstance(value, str | int) for value in found):
-        return _coarsest(name, _text_clock(name, [str(value).strip() for value in found]), found)
+        clock = _text_clock(name, [str(value).strip() for value in found])
+        whole = all(isinstance(value, int) for value in found)
+        return _coarsest(name, dataclasses.replace(clock, whole=whole), found)
     if all(type(value) is datetime.date for value in found):
         return _coarsest(name, Days(), found)
     return _coarsest(name, Moments(getattr(first, "tzinfo", None)), found)
@@ -234,6 +298,19 @@ def counts_of(name: Any, clock: Clock, found: list[Any]) -> list[int]:
                 "or read it as missing with na_values="
             ) from None
     return counts
+
+
+def spells_date(number: int, pattern: str) -> bool:
+    """Whether a whole number's digits are a date of our times, in a format such as ``%Y%m%d``."""
+    digits = len(datetime.date(2000, 1, 1).strftime(pattern))
+    if not digits - 1 <= len(str(number)) <= digits:  # a number loses a leading zero
+        return False
+    text = str(number).zfill(digits)
+    try:
+        date = datetime.datetime.strptime(text, pattern)
+    except ValueError:
+        return False
+    return date.year in YEARS and date.strftime(pattern) == text
 
 
 def _coarsest(name: Any, clock: Moments, found: list[Any]) -> Moments:
@@ -257,12 +334,37 @@ def _text_clock(name: Any, texts: list[str]) -> Text:
     if fullest["gap"]:
         pattern += fullest["gap"] + "%H:%M" + ":%S" * bool(fullest["seconds"])
     digits = len(fullest["fraction"] or ".") - 1
-    zones = {match["zone"] for match in matches} - {None}
-    if not zones:
+    zoned = [match for match in matches if match["zone"]]
+    if not zoned:
         return Text(pattern=pattern, digits=digits)
-    suffix = zones.pop() if len(zones) == 1 else "+00:00"
-    zone = datetime.timezone(pd.Timestamp(f"2000-01-01 00:00{suffix}").utcoffset())
-    return Text(zone, pattern=pattern, digits=digits, suffix=suffix)
+    suffixes = tuple(sorted({match["zone"] for match in zoned}))
+    if len(offsets := set(map(_offset, suffixes))) == 1:
+        return Text(
+            datetime.timezone(offsets.pop()), pattern=pattern, digits=digits, suffixes=suffixes
+        )
+    if zone := _zone_of(zoned):
+        return Text(zone, pattern=pattern, digits=digits, suffixes=suffixes)
+    return Text(datetime.UTC, pattern=pattern, digits=digits)
+
+
+@functools.cache
+def _offset(suffix: str) -> datetime.timedelta:
+    return pd.Timestamp(f"2000-01-01 00:00{suffix}").utcoffset()
+
+
+def _zone_of(matches: list[re.Match[str]]) -> zoneinfo.ZoneInfo | None:
+    """A zone whose daylight saving gives each of some texts the offset that it has, if any does."""
+    seconds = [int(pd.Timestamp(match[0]).timestamp()) for match in matches]
+    offsets = [_offset(match["zone"]) for match in matches]
+    moments = pd.DatetimeIndex(np.array(seconds, "datetime64[s]"), tz="UTC")
+    local = moments.tz_localize(None) + pd.TimedeltaIndex(offsets)
+    examples = dict(zip(offsets, moments.to_pydatetime(), strict=True))
+    for key in sorted(key for key in zoneinfo.available_timezones() if "/" in key):
+        zone = zoneinfo.ZoneInfo(key)
+        may_fit = all(own.astimezone(zone).utcoffset() == o for o, own in examples.items())
+        if may_fit and (moments.tz_convert(zone).tz_localize(None) == local).all():
+            return zone
+    return None
 
 
 def _only_pattern(name: Any, texts: list[str]) -> str:
