@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
@@ -69,6 +70,19 @@ def stored_orderless():
     return ar.OrderlessNADEModule(variables, hidden=4, depth=2, context_features=2, own_order=0.25)
 
 
+def orders_of_a_shop():
+    """With rates, a zone's two offsets, tied times, an order and a key."""
+    rng = np.random.default_rng(0)
+    days = rng.choice(pd.bdate_range("2024-01-01", "2024-06-30"), 400)
+    minutes = rng.choice([*range(540, 1020), *[*range(900, 1020)] * 4], 400)
+    placed = (days + pd.to_timedelta(minutes, "min")).tz_localize("Europe/Paris")
+    packed = placed + pd.to_timedelta(rng.integers(120, size=400), "min")
+    k = rng.integers(20, size=400)
+    cells = {"customer": 7 * k, "store": rng.choice(["a", "b", "c"], 20)[k]}
+    df = pd.DataFrame({"placed": placed.astype(str), "packed": packed.astype(str)} | cells)
+    return quick(edges=[("placed", "packed"), ("customer", "store")], hidden=2).fit(df), df
+
+
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
     "bounded-wild": bounded_and_wild,
@@ -78,6 +92,7 @@ KINDS = {name: lambda name=name: build(name, context_features=2) for name in MOD
     ),
 }
 TABLES = {  # each gives a fitted table and its frame
+    "table-business": orders_of_a_shop,
     "table-separate": lambda: (quick(hidden=2).fit(pets()), pets()),
 }
 CASES = {  # what each file must score

@@ -30,7 +30,7 @@ from .asking.questions import (
     read_given,
     read_levels,
     read_row,
-    with_given_keys,
+    with_given_cells,
     with_tied_series,
 )
 from .asking.rules import RowRules
@@ -247,7 +247,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             noise=Noise(self._seed(random_state)),
         ).sample(count)
         frame = self._layout.decode(x.reshape(-1, x.shape[-1]))
-        frame = with_given_keys(self._layout, frame, given)
+        frame = with_given_cells(self._layout, frame, given)
         if question.index is None:
             return frame
         return frame.set_axis(frames.by_draw(count, question.index))

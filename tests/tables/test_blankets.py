@@ -61,6 +61,7 @@ def test_a_cell_against_the_others_is_its_share_of_the_joint(k):
     np.testing.assert_allclose(table.explain(df, against="others").iloc[:, k], expected, atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k, hole", [(1, None), (1, 0), (2, 3), (3, 4), (3, 1), (0, 3), (4, 3)])
 def test_the_reports_predictions_sum_holes_out(k, hole):
     table, df = network()

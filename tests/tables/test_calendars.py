@@ -100,7 +100,7 @@ def after(seconds):
 
 
 @pytest.mark.parametrize("rows", [5, 30, 300, 3000])
-@pytest.mark.parametrize("step", [1, DAY])
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), DAY])
 def test_times_without_a_calendar_seldom_get_one(rows, step):
     rng = np.random.default_rng(0)
     spans = rng.integers(2, 1500, 25) * DAY
@@ -222,6 +222,14 @@ def test_a_time_soon_after_training_is_ordinary(kind):
     assert scores(later + pd.Timedelta(weeks=1500)).max() < usual.min() - 3
     closed = times(lambda t: ~rule(t) & (t > "2023-07-01"), frequency, 20)
     assert scores(closed).max() < usual.min() - 3
+
+
+def test_a_closed_time_comes_back_as_it_was_given():
+    table = quick().fit(CALENDARS["microseconds"][2](times(office)).to_frame("at"))
+    saturday = pd.Timestamp("2021-06-05 11:05:00.000123")
+    assert (table.sample(3, {"at": saturday})["at"] == saturday).all()
+    drawn = table.sample(2, pd.DataFrame({"at": [saturday, pd.NaT]}))["at"]
+    assert (drawn == saturday).tolist() == [True, False] * 2 and drawn.notna().all()
 
 
 def test_the_hour_that_daylight_saving_repeats_stays_exact():

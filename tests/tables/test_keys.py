@@ -30,6 +30,7 @@ def keys_of(df, **types):
     return [column.name for column in Layout.infer(df, types).columns if isinstance(column, Keys)]
 
 
+@pytest.mark.slow
 def test_a_customer_keeps_their_store(tmp_path):
     df = baskets()
     ar.save(shop(), tmp_path / "table")
@@ -41,6 +42,7 @@ def test_a_customer_keeps_their_store(tmp_path):
     assert (table.impute(df.assign(store=np.nan)).store == df.store).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_key_is_still_asked_about_as_a_number():
     df, table = baskets(), shop()
     answer = table.query("customer", quantiles=[0, 1])
@@ -50,6 +52,7 @@ def test_a_key_is_still_asked_about_as_a_number():
     assert low == pytest.approx((df.customer <= 5000).mean(), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_new_key_is_no_error():
     table, new = shop(), pd.DataFrame({"customer": [7, np.nan], "store": 3})
     assert table.probability({"customer": 7}) == 0
@@ -75,6 +78,7 @@ def test_what_counts_as_a_key():
     )
 
 
+@pytest.mark.slow
 def test_the_report_sees_customers_in_other_stores():
     held_out = baskets(600, seed=1)
     assert str(shop().report(held_out)).startswith("No fault")

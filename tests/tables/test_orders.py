@@ -33,7 +33,7 @@ def orders_of(df):
 
 
 @pytest.mark.filterwarnings("ignore:the effective sample size")  # of the rows that are absurd
-@pytest.mark.parametrize("network", [False, True])
+@pytest.mark.parametrize("network", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_samples_and_filled_holes_keep_them(network, tmp_path):
     ar.save(fitted(network), tmp_path / "table")
     table = ar.load(tmp_path / "table")
@@ -56,6 +56,7 @@ def test_an_intervention_does_not_move_its_causes():
     assert rows.low.mean() == pytest.approx(50, abs=5)
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_kept_though_hardly_any_draw_keeps_it():
     assert in_order(quick().fit(prices(200, range(25))).sample(100)).all()
 

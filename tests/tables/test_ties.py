@@ -37,7 +37,9 @@ def fitted(network):
     return quick(epochs=8, **graph).fit(df.dropna() if network else df)
 
 
-@pytest.fixture(params=[False, True], ids=["orderless", "network"])
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["orderless", "network"]
+)
 def table(request):
     return fitted(request.param)
 
@@ -91,6 +93,7 @@ def test_a_counterfactual_start_takes_its_end_along():
     assert (moved.start == NOON).all() and (hours(moved) - hours(df)).abs().median() < 0.5
 
 
+@pytest.mark.slow
 def test_an_end_keeps_its_own_calendar_and_its_marker():
     rng = np.random.default_rng(0)
     start = times(lambda t: t < "2019-07-01", "D").dt.as_unit("s")

@@ -15,9 +15,10 @@ from ..._networks.distribution import BayesianNetwork
 from ..columns import values
 from ..columns.column import Limits, TableColumn
 from ..columns.keys import Keys
-from ..columns.numbers import Numbers, to_floats
+from ..columns.numbers import Numbers
 from ..reading.frames import as_frame, is_frame, keyed_by_column
 from ..reading.layout import Layout
+from ..times.column import Times
 
 Given: TypeAlias = Mapping[Any, Any] | pd.Series | pd.DataFrame | None
 
@@ -94,17 +95,24 @@ def read_row(layout: Layout, argument: str, cells: Any) -> Evidence:
     return Evidence(known, low=low, high=high, allowed=allowed)
 
 
-def with_given_keys(layout: Layout, rows: pd.DataFrame, given: Given) -> pd.DataFrame:
-    """S draws of N rows, with the given keys put back: the model reads a new one as a hole."""
-    keys = [column for column in layout.columns if isinstance(column, Keys)]
-    if given is None or not keys:
+def with_given_cells(layout: Layout, rows: pd.DataFrame, given: Given) -> pd.DataFrame:
+    """S draws of N rows, with those given cells put back that their encoding may have lost."""
+    lossy = [
+        column for column in layout.columns if isinstance(column, Keys | Times) and column.is_lossy
+    ]
+    if given is None or not lossy or not len(rows):
         return rows
-    cells = as_frame(given) if is_frame(given) else pd.DataFrame([dict(given)], dtype=object)
-    for column in keys:
-        if column.name in cells and (is_frame(given) or column.limits(given[column.name]) is None):
-            stated = np.resize(to_floats(cells[column.name]), len(rows))
-            drawn = rows[column.name]
-            rows[column.name] = drawn.mask(~np.isnan(stated), stated).astype(drawn.dtype)
+    df = as_frame(given) if is_frame(given) else None
+    for column in lossy:
+        if df is None and column.name in given and column.limits(given[column.name]) is None:
+            cells = column.series(given[column.name])
+        elif df is not None and column.name in df:
+            cells = df[column.name]
+        else:
+            continue
+        stated = np.resize(column.as_cells(cells), len(rows))
+        drawn = rows[column.name].to_numpy(dtype=object)
+        rows[column.name] = values.to_dtype(np.where(pd.isna(stated), drawn, stated), column.dtype)
     return rows
 
 

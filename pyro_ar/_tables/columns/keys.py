@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._variables import Integer
 from ..._variables.conditional import pooled
+from . import values
 from .column import ColumnDistribution, Limits, Reading
 from .labels import Labels, fit_labels
 from .numbers import Numbers, refuse_pair, require_within, summary_of, to_floats
@@ -38,6 +39,16 @@ class Keys(Labels):
 
     def read(self, series: pd.Series) -> Reading:
         return super().read(pd.Series(to_floats(series), name=self.name))
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether ``encode`` can lose a cell, as it does a new key."""
+        return True
+
+    def as_cells(self, series: pd.Series) -> np.ndarray:
+        """The user's cells (N,) as objects of this column, with None for holes."""
+        index, found = values.distinct(series)
+        return np.array([*found, None], object)[index]
 
     def limits(self, cell: Any) -> Limits | None:
         """A number that training never showed has no probability."""

@@ -13,7 +13,6 @@ from scipy.special import digamma
 from torch import Tensor
 
 from ..._evidence import Cells
-from ..._models.joint import Joint
 from ..._networks.chain import NetworkChain
 from ..asking.answers import Answers
 from ..asking.blankets import Blanket
@@ -110,8 +109,7 @@ def _by_engine(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
         engine = Inference(engine.joint, engine.particles, warns=False)
     others = x.clone()
     others[:, k] = math.nan
-    every_row = torch.ones_like(points[0], dtype=torch.bool)
-    marginal = engine.marginals(Cells(others), careful=False)(k, every_row)
+    marginal = engine.marginal(Cells(others), k, careful=False)
     if engine.joint.schema.scaled[k]:
         return marginal.cdf(points)
     return marginal.probs().T.gather(0, points.long().clamp(min=0)) * (points >= 0)
@@ -124,8 +122,5 @@ def _by_blanket(engine: Any, x: Tensor, k: int, points: Tensor) -> Tensor:
     if known.any():
         result[:, known] = blanket.select(known).masses(points[:, known])
     if not known.all():
-        chain, cells, place = blanket.select(~known).subnetwork()
-        joint = Joint((chain,), cells.shape[:1], validate=False)
-        local = Inference(joint, engine.particles)
-        result[:, ~known] = _by_engine(local, cells, place, points[:, ~known]).to(result)
+        result[:, ~known] = _by_engine(engine, x[~known], k, points[:, ~known]).to(result)
     return result

@@ -138,6 +138,17 @@ class Times(Numbers):
         cells = (self.clock.value(self._count(ticks)) for ticks in distinct.tolist())
         return np.fromiter(cells, object)[index]
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether a float may be too short for the fraction of a step that is a closed time."""
+        return self.calendar is not None and self.seconds < 60
+
+    def as_cells(self, series: pd.Series) -> np.ndarray:
+        """The user's cells (N,) as objects of this column, with None for holes."""
+        index, found = values.distinct(series)
+        counts = counts_of(self.name, self.clock, found)
+        return np.array([*map(self.clock.value, counts), None], object)[index]
+
     def limits(self, cell: Any) -> Limits | None:
         """A set of times allows every step of each, and those of one time are a range."""
         limits = super().limits(cell)

@@ -112,6 +112,7 @@ def with_type(column: Times, x: np.ndarray, seen_as: Callable[[np.ndarray], np.n
     soon = np.clip(np.ptp(usual), *per_second * np.array(SOON))
     ranked = np.sort(cells[(usual[0] <= x[known]) & (x[known] <= usual[-1])])
     first, final = (int(level * len(ranked)) for level in RECENT)
+    first = max(min(first, final - 1), 0)  # the mean of one would be a training time
     recent = drawable(variable, torch.from_numpy(ranked[first : final + 1].mean(keepdims=True)))
     end = start + max(soon, column.slope, variable.step)
     return replace(column, horizon=Horizon(start, end, recent.item()))
