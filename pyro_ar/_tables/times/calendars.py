@@ -17,7 +17,7 @@ from ..._variables.quantised.inference import MAX_SPIKES, stands_out
 from ..._variables.scales import is_outlier
 from .rates import DAY, WEEK, Rates, fit_rates, rate_at
 
-SLOTS = (48, 24, *range(47, 0, -1))  # in a day, by preference: opening hours change on the half hour
+SLOTS = (48, 24, *range(47, 0, -1))  # in a day, by preference: shops open on the half hour
 YEAR = 52 * WEEK
 MAX_SLOTS = 200 * 52 * 7 * 48  # in a table, which are 200 years of half hours
 STEPS = (16, 1024)  # the fewest and the most in a typical tick, if rates differ

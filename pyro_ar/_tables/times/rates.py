@@ -130,7 +130,9 @@ def _dispersion(
     cell = (repeat - repeat.min()) * groups + group[part]
     size = (np.ptp(repeat) + 1) * groups
     usual = rate * (by_part / (np.bincount(part, rate) + 1e-9))[part]
-    observed, expected = (np.bincount(cell, own, size).reshape(-1, groups) for own in (counts, usual))
+    observed, expected = (
+        np.bincount(cell, own, size).reshape(-1, groups) for own in (counts, usual)
+    )
     expected *= observed.sum(1, keepdims=True) / (expected.sum(1, keepdims=True) + 1e-9)
     used = expected > 0
     freedom = used.sum() - used.any(0).sum() - used.any(1).sum() + 1
