@@ -10,8 +10,10 @@ import math
 import torch
 from torch import Tensor
 
+from ...._chunks import chunk_size
 from ...._inference.particles.metropolis import ScoredPoints, Target
 from ...._inference.particles.tempering import rejuvenate, temper
+from ...._tensors import log_mean, precise
 from ...._variables import Noise
 from ...guides.row import RowDensity, RowModule
 from ...guides.rows.particles import RowParticles
@@ -20,7 +22,9 @@ from ..draws import DRAWS, Draws, Particles, Trained
 from ..maximum_likelihood import maximize_likelihood
 from .settling import Settling
 
-PARTICLES = 64  # in each row
+PARTICLES = 48  # in each row
+MOST_SETS = 20  # of as many, by which their error is corrected; fewer where one fills a chunk
+LINEAR = 4.0  # deviations from the centre, within which that error is taken to be linear
 BUDGET = 2**28  # terms of the model that the chains may compute, which is some ten seconds
 CHAINS = 1000
 LEAST_CHAINS = 150
@@ -36,17 +40,23 @@ HELD_OUT = 7  # one chain in so many
 class Marginal:
     """The log joint of the global latents.
 
-    A seed fixes each row's particles, so this is a smooth function whose errors mostly cancel
-    between two points (Monte Carlo likelihood; Geyer and Thompson, 1992).
+    A seed fixes each row's particles, so this is a smooth function (Monte Carlo likelihood; Geyer
+    and Thompson, 1992). Its error is nearly linear, and so is corrected by the value and the slope
+    that many more particles give at the centre.
     """
 
     def __init__(self, settling: Settling) -> None:
         self.sampler = settling.sampler
         self.point = settling.point
+        self.smooth = settling.smooth
+        self.gaussian = settling.gaussian
         self.seed = Noise().next_seed()
         self.batches = settling.model.batches()
         self.first = self._particles(0)
         self.cost = len(self.batches) * self.sampler.width(self.first)
+        errors = [self._error(number) for number in range(len(self.batches))]
+        self.offset = sum(offset for offset, _ in errors)
+        self.slope = sum(slope for _, slope in errors)
 
     @torch.no_grad()
     def __call__(self, points: Tensor) -> Tensor:
@@ -54,7 +64,27 @@ class Marginal:
         total = self.sampler.log_joint(self.first, points, with_rest=True)
         for number in range(1, len(self.batches)):
             total += self.sampler.log_joint(self._particles(number), points, with_rest=False)
+        white = self.gaussian.whiten(precise(points[:, None, self.smooth]))[:, 0]
+        total += self.offset + (white.clamp(-LINEAR, LINEAR) * self.slope).sum(-1)
         return total.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    @torch.enable_grad()
+    def _error(self, number: int) -> tuple[float, Tensor]:
+        """What a batch's fixed particles miss of the value, and of the white slope (C,)."""
+        fixed = self._particles(number)
+        count = min(MOST_SETS, 4 * chunk_size(self.sampler.width(fixed)))
+        sets = [self.sampler.draw(self.point, fixed.batch, PARTICLES) for _ in range(count)]
+        pooled = log_mean(torch.stack([own.log_likelihood for own in sets]))
+        offset = float((pooled - fixed.log_likelihood)[fixed.served & pooled.isfinite()].sum())
+        point = self.point.clone().requires_grad_()
+        point.grad = torch.zeros_like(point)
+        terms = [(own, (own.log_likelihood - pooled).exp() / count) for own in sets]
+        for own, share in [*terms, (fixed, -1.0)] if len(self.smooth) else ():
+            log_likelihood, _ = self.sampler.reweigh(own, point)
+            total = (share * log_likelihood)[own.served].sum()
+            if total.requires_grad:
+                total.backward(inputs=[point])
+        return offset, precise(point.grad[self.smooth]).nan_to_num(0) @ self.gaussian.factor[0]
 
     def _particles(self, number: int) -> RowParticles:
         """Drawn again when they are needed, so that memory is that of one batch."""

@@ -127,19 +127,24 @@ class RowSampler:
             rest=scores["rest"][0],
         )
 
+    def reweigh(self, particles: RowParticles, point: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows' log-likelihoods (n,) under other global latents (G,), and the other terms."""
+        scores = self.model.score(
+            point, particles.batch.rows, particles.cells, known=particles.known
+        )
+        log_weights = scores["rows"] - particles.log_density
+        return log_mean(log_weights.masked_fill(log_weights.isnan(), -math.inf)), scores["rest"][0]
+
     def log_joint(self, particles: RowParticles, points: Tensor, with_rest: bool) -> Tensor:
-        """A batch's part (S,) of the log joint at other global latents (S, G), by reweighing."""
+        """A batch's part (S,) of the log joint at other global latents (S, G)."""
         served = particles.served
 
-        def reweigh(given: Tensors) -> Tensors:
-            index = particles.batch.rows
-            scores = self.model.score(given["point"], index, particles.cells, known=particles.known)
-            log_weights = scores["rows"] - particles.log_density
-            log_weights = log_weights.masked_fill(log_weights.isnan(), -math.inf)
-            total = log_mean(log_weights).where(served, 0).sum()
-            return {"total": total + scores["rest"][0] if with_rest else total}
+        def score(given: Tensors) -> Tensors:
+            log_likelihood, rest = self.reweigh(particles, given["point"])
+            total = log_likelihood.where(served, 0).sum()
+            return {"total": total + rest if with_rest else total}
 
-        return map_particles(reweigh, {"point": points}, self.width(particles))["total"]
+        return map_particles(score, {"point": points}, self.width(particles))["total"]
 
     def width(self, particles: RowParticles) -> int:
         """The numbers in the largest site of a run with all these particles."""
