@@ -70,7 +70,7 @@ def _table(
         columns = [_untagged_column(column) for column in columns]
     columns = [_column(*pair) for pair in zip(columns, module.variables, strict=True)]
     layout = {"columns": columns, "ignored": [_ignored(*entry) for entry in ignored]}
-    layout |= {"orders": [], "ties": []}
+    layout |= {"orders": [], "close": [], "ties": []}
     holes = holes or [[], []]  # the first release kept no record of them
     return {"params": tag(params), "layout": tag(layout), "holes": holes, "module": module}
 

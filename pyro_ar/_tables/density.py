@@ -137,7 +137,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             raise ValueError("conditionals needs edges: a NADE has no nodes")
         df, weights = frames.training_rows(df, sample_weight)
         layout = Layout.infer(df, self.types, weights, quantities=self.conditionals or ())
-        x = layout.dequantised(layout.encode(df))
+        x = layout.timeline.dequantised(layout.encode(df))
         used = ~np.isnan(x).all(-1)  # empty rows say nothing, and should not even move the split
         x = x[used]
         weights = None if weights is None else weights[used]
@@ -363,7 +363,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
     def encode(self, df: Any) -> Tensor:
         """The modelled columns as rows (N, D) for ``module_``, with NaN in the missing cells."""
         frame = self._frame(df)
-        return torch.from_numpy(self._layout.tied(self._layout.encode(frame)))
+        return torch.from_numpy(self._layout.timeline.tied(self._layout.encode(frame)))
 
     def decode(self, x: Tensor) -> pd.DataFrame:
         """Rows (N, D) of ``module_`` or ``sample_sites`` as a frame with the training dtypes.
@@ -373,7 +373,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         """
         check_is_fitted(self)
         rows = rounded_rows(self._layout, self.module_, x)
-        return self._layout.decode(self._layout.untied(rows))
+        return self._layout.decode(self._layout.timeline.untied(rows))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -399,9 +399,11 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         holed = missing.any(-1)
         x[holed] = self._answers().filled(x[holed])
         rules = RowRules.of(layout)
-        if related := {*rules.columns, *(k for tie in layout.ties for k in tie.positions)}:
+        timeline = layout.timeline
+        if related := {*rules.columns, *(k for group in timeline.close for k in group)}:
             known = layout.true_cells(frame[holed], related)  # even those beyond the range
-            filled = np.where(np.isnan(known), layout.untied(x[holed], known), known)
+            filled = timeline.untied(timeline.moved(x[holed], timeline.lags(known)), known)
+            filled = np.where(np.isnan(known), filled, known)
             x[holed] = rules.mended(filled, missing[holed])
         result = frame.reset_index(drop=True).copy()
         for k, column in enumerate(self._layout.columns):

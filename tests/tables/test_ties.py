@@ -114,3 +114,31 @@ def test_only_times_that_their_calendars_would_loosen_are_tied():
     assert Layout.infer(df, None).tied_positions == []
     df["next"] = start + pd.to_timedelta(nights, "D")
     assert Layout.infer(df, None).tied_positions == [[0, 3]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tied", "plain", "business days"])
+def test_close_times_move_together_after_training(kind):
+    def stays(first, last):
+        start = times(lambda t: t.between(first, last) & (weekdays(t) | (kind == "plain")), "D")
+        nights = np.random.default_rng(0).integers(2, 7, 600)
+        if kind == "business days":
+            end = np.busday_offset(start.to_numpy("datetime64[D]"), nights)
+            return pd.DataFrame({"start": start, "end": end.astype(start.dtype)})
+        return pd.DataFrame({"start": start, "end": start + pd.to_timedelta(nights // 3 + 1, "D")})
+
+    df, later = stays("2019-01-01", "2020-06-30"), stays("2020-07-01", "2020-07-31")[:200]
+    table = quick(epochs=15).fit(df)
+    assert bool(table._layout.tied_positions) == (kind == "tied")
+    threshold = np.quantile(table.score_samples(df), 0.01)
+    assert (table.score_samples(later) < threshold).mean() < 0.05
+    assert (table.score_samples(later.assign(end=later.end + 24 * 28 * HOUR)) < threshold).all()
+    given = later[["start"]]
+    ends = [table.impute(given.assign(end=pd.NaT)).end, table.query("end", given)["50%"]]
+    for end in [*ends, table.sample(1, given).end.droplevel("draw")]:
+        error = hours(given.assign(end=end)).mean() - hours(later).mean()
+        assert abs(error) < 24 * 7 / 5  # a business day
+    start = later.start.max()
+    fortnight = {"end": pd.Interval(start, start + 24 * 14 * HOUR)}
+    assert table.probability(fortnight, {"start": start}) > 0.95
+    assert hours(table.sample(20, {"start": start} | fortnight)).between(1, 24 * 14).all()

@@ -41,13 +41,13 @@ def counterfactual_frame(
     chain = cast(NetworkChain, joint_of(d).chains[0])
     rows = x.reshape(-1, x.shape[-1])
     assigned = np.broadcast_to(assigned, x.shape).reshape(rows.shape)
-    factual = layout.tied(rows)
-    forced = layout.tied(np.where(np.isnan(assigned), rows, assigned))
+    factual = layout.timeline.tied(rows)
+    forced = layout.timeline.tied(np.where(np.isnan(assigned), rows, assigned))
     forced[np.isnan(assigned)] = np.nan
     before, after = (torch.from_numpy(own).to(chain.like) for own in (factual, forced))
     shown = counterfactual(chain, before, after, noise, end_quantile).numpy(force=True)
     kept = np.where(np.isnan(assigned), np.where(shown == factual, rows, np.nan), assigned)
-    found = layout.untied(shown, kept)
+    found = layout.timeline.untied(shown, kept)
     changed = found != rows
     _warn_of_extremes(
         layout, factual.reshape(x.shape), (changed & np.isnan(assigned)).reshape(x.shape)

@@ -118,14 +118,16 @@ def with_given_cells(layout: Layout, rows: pd.DataFrame, given: Given) -> pd.Dat
 
 def with_tied_series(layout: Layout, obs: Any) -> Any:
     """The ``obs`` of a table's sites, with Series of tied times encoded together."""
-    for tie in layout.ties if isinstance(obs, Mapping) else ():
+    for tie in layout.timeline.ties if isinstance(obs, Mapping) else ():
         series = {
             c.name: obs[c.name] for c in tie.columns if isinstance(obs.get(c.name), pd.Series)
         }
         if len(series) > 1:
             df = pd.DataFrame({name: own.array for name, own in series.items()})
             x = layout.true_cells(df.reindex(columns=layout.modelled), tie.positions)
-            cells = dict(zip(layout.modelled, torch.from_numpy(layout.tied(x)).T, strict=True))
+            cells = dict(
+                zip(layout.modelled, torch.from_numpy(layout.timeline.tied(x)).T, strict=True)
+            )
             obs = {**obs, **{name: cells[name] for name in series}}
     return obs
 

@@ -1,4 +1,4 @@
-"""Questions about a table with tied times, of which the module sees one by way of another.
+"""Questions about a table with close times, which the module sees by way of its ``Timeline``.
 
 Questions and answers hold each cell as its own column encodes it.
 """
@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from ..._evidence import Evidence
 from ..._models.base import Density
@@ -25,60 +26,61 @@ DRAWS = 8192  # for one question that is answered by counting, which is then goo
 
 
 class TiedAnswers(Answers):
-    """``sample``, ``summary`` and ``probability`` go through the ties. Rows are the module's."""
+    """``sample``, ``summary`` and ``probability`` go through it. Rows are the module's."""
 
     def __init__(self, layout: Layout, d: Density, particles: int) -> None:
         super().__init__(layout, d, particles)
         self._layout = layout
+        self._timeline = layout.timeline
         self._density = d
         self._particles = particles
 
     def sample(self, question: Question, count: int, noise: Noise) -> np.ndarray:
-        drawn = super().sample(self._tied(question), count, noise)
-        if not self._layout.ties:
+        drawn = super().sample(self._shown(question), count, noise)
+        if not self._timeline.close:
             return drawn
-        fixed = self.fixed(question)
-        known = np.where(np.isnan(question.known), drawn, question.known)
-        shown = drawn.reshape(-1, drawn.shape[-1])
-        exact = np.where(fixed & ~question.restricted, known, math.nan).reshape(shown.shape)
-        x = shown.copy()
-        for tie in self._layout.ties:
-            own = exact[:, tie.positions]
-            if (ranged := question.restricted[0, tie.positions]).any() and np.isnan(own).all():
-                own[:, ranged.argmax()] = shown[:, tie.positions[ranged.argmax()]]
-            x[:, tie.positions] = tie.untied(shown[:, tie.positions], own)
-        # Of two ranges one is the base, and a cell that then falls outside its own stays as drawn.
-        return np.where(
-            _meets(x.reshape(drawn.shape), question.evidence), x.reshape(drawn.shape), drawn
+        drawn = self._timeline.moved(drawn, self._lags(question))
+        # Others follow a cell that is given or forced, or else the first that has a range.
+        is_base = self.fixed(question) & ~question.restricted
+        for positions in self._timeline.tied_positions:
+            ranged = [k for k in positions if question.restricted[:, k].any()]
+            is_base[:, ranged[:1]] = ~is_base[:, positions].any(-1, keepdims=True)
+        own = np.where(np.isnan(question.known), drawn, question.known)
+        rows = (
+            cells.reshape(-1, own.shape[-1]) for cells in (drawn, np.where(is_base, own, math.nan))
         )
+        x = self._timeline.untied(*rows).reshape(own.shape)
+        return np.where(_meets(x, question.evidence), x, own)  # a second range holds too
 
     def summary(self, question: Question, column: int, levels: Sequence[float]) -> pd.DataFrame:
-        tie = next((tie for tie in self._layout.ties if column in tie.positions), None)
-        if tie is None:
-            return super().summary(self._tied(question), column, levels)
-        place = tie.positions.index(column)
-        if np.delete(question.restricted[:, tie.positions], place, -1).any():
+        group = next((group for group in self._timeline.close if column in group), None)
+        if group is None:
+            return super().summary(self._shown(question), column, levels)
+        if question.restricted[:, [k for k in group if k != column]].any():
             cells = torch.from_numpy(self.sample(question, DRAWS, Noise(0))[:, 0, column])
             drawn = Histogram(cells.round().sort().values, torch.full_like(cells, 1 / DRAWS)[None])
             return self.columns[column].summary(drawn, levels)
 
-        follows = tie.follows(question.known[:, tie.positions], place)
-        parts = [super().summary(self._tied(question.select(~follows)), column, levels)]
+        follows = self._lags(question)[:, column] > 0
+        tie = next((tie for tie in self._timeline.ties if column in tie.positions), None)
+        if tie is not None:
+            follows = tie.follows(question.known[:, tie.positions], tie.positions.index(column))
+        parts = [super().summary(self._shown(question.select(~follows)), column, levels)]
         if follows.any():
-            parts.append(self._by_base(question.select(follows), tie, place, levels))
+            parts.append(self._following(question.select(follows), column, tie, levels))
         rows = np.argsort(np.argsort(follows, kind="stable"))
         return pd.concat([part for part in parts if len(part)] or parts).iloc[rows]
 
     def probability(self, question: Question, event: Evidence) -> np.ndarray:
-        if not self._layout.ties:
+        if not self._timeline.close:
             return super().probability(question, event)
         asked = Question(event[None], None).stated[0]
-        involved = asked | question.stated
-        counted = np.zeros(len(involved), bool)
-        for tie in self._layout.ties:
-            counted |= asked[tie.positions].any() & (involved[:, tie.positions].sum(-1) > 1)
+        counted = (asked & (self._lags(question) > 0)).any(-1)
+        for positions in self._timeline.tied_positions:
+            involved = (asked | question.stated)[:, positions]
+            counted |= asked[positions].any() & (involved.sum(-1) > 1)
         result = np.empty(len(counted))
-        result[~counted] = super().probability(self._tied(question.select(~counted)), event)
+        result[~counted] = super().probability(self._shown(question.select(~counted)), event)
         count = DRAWS if question.index is None else max(self._particles, 1)
         for rows in np.array_split(np.flatnonzero(counted), counted.sum() * count // DRAWS + 1):
             if len(rows):
@@ -86,42 +88,58 @@ class TiedAnswers(Answers):
                 result[rows] = _meets(x, event).all(-1).mean(0)
         return result
 
-    def _by_base(
-        self, question: Question, tie: Tie, place: int, levels: Sequence[float]
+    def _following(
+        self, question: Question, k: int, tie: Tie | None, levels: Sequence[float]
     ) -> pd.DataFrame:
-        """The summary of a time whose base is known, and whose steps are so linear in its ticks."""
-        column, position = tie.columns[place], tie.positions[place]
+        """The summary of a time that moves with a known one, by way of its summary in steps."""
+        column = self._timeline.columns[k]
         columns = list(self.columns)
-        columns[position] = Numbers(column.name, float, column.type, column.variable, 0, False)
+        columns[k] = Numbers(column.name, float, column.type, column.variable, 0, False)
         in_steps = Answers(replace(self._layout, columns=columns), self._density, self._particles)
-        frame = in_steps.summary(self._tied(question), position, levels)
-        known = question.known[:, tie.positions]
-        shown = tie.tied(known)
-        shown[:, place] = 0
-        at_zero = tie.ticks(shown, known, ~np.isnan(known))[0][:, place]
-        frame /= tie.slope * column.tick
-        return column.in_time(frame.add(at_zero, axis=0).assign(std=frame["std"]))
+        frame = in_steps.summary(self._shown(question), k, levels)
+        steps = frame.add(self._lags(question)[:, k], axis=0)
+        if tie is None:
+            ticks = steps.apply(lambda own: column.ticks(own.round().to_numpy()))
+        else:
+            known = question.known[:, tie.positions]
+            shown = tie.tied(known)
+            shown[:, tie.positions.index(k)] = 0
+            at_zero = tie.ticks(shown, known, ~np.isnan(known))[0][:, tie.positions.index(k)]
+            ticks = (steps / (tie.slope * column.tick)).add(at_zero, axis=0)
+        return column.in_time(ticks.assign(std=frame["std"] / column.slope))
 
-    def _tied(self, question: Question) -> Question:
-        """As the module is asked it. A range or a set moves with any known base."""
-        if not self._layout.ties:
+    def _lags(self, question: Question) -> np.ndarray:
+        """The steps (N, D) by which close times move back. A lone one is shown as it is."""
+        is_close = np.zeros(len(self.columns), bool)
+        is_close[[k for group in self._timeline.close for k in group]] = True
+        return self._timeline.lags(question.known) * is_close
+
+    def _shown(self, question: Question) -> Question:
+        """As the module is asked it. A range or a set moves with any known time."""
+        if not self._timeline.close or not len(question.evidence):
             return question
         evidence = question.evidence
+        lags = self._lags(question)
         low, high = (own if own is None else own.clone() for own in (evidence.low, evidence.high))
         allowed = dict(evidence.allowed)
-        for tie in self._layout.ties:
+        for k in set(self._timeline.columns) & set(np.flatnonzero(question.restricted[0]).tolist()):
+            if k in allowed:
+                allowed[k] = self._moved(question, k, allowed[k].numpy())[0] - lags[0, k]
+            elif low is not None and high is not None:
+                ends, half = self._moved(question, k, np.array([low[0, k], high[0, k]]))
+                low[:, k], high[:, k] = ends[0] - half - lags[0, k], ends[1] + half - lags[0, k]
+        shown = self._timeline.moved(self._timeline.tied(question.known), -lags)
+        evidence = Evidence(torch.from_numpy(shown), low=low, high=high, allowed=allowed)
+        return replace(question, evidence=evidence)
+
+    def _moved(self, question: Question, k: int, cells: np.ndarray) -> tuple[Tensor, float]:
+        """Some cells (M,) of one column as they follow any known time, and half a tick's steps."""
+        for tie in self._timeline.ties:
             known = question.known[:, tie.positions]
-            for place, k in enumerate(tie.positions):
-                if not (question.restricted[:, k].any() and tie.follows(known, place).all()):
-                    continue
-                if k in allowed:
-                    allowed[k] = torch.from_numpy(tie.following(known, place, allowed[k].numpy()))
-                elif low is not None and high is not None:
-                    first, last = tie.following(known, place, np.array([low[0, k], high[0, k]]))
-                    half = (tie.slope * tie.columns[place].tick - 1) / 2
-                    low[:, k], high[:, k] = first - half, last + half
-        shown = torch.from_numpy(self._layout.tied(question.known))
-        return replace(question, evidence=Evidence(shown, low=low, high=high, allowed=allowed))
+            if k in tie.positions and tie.follows(known, place := tie.positions.index(k)).all():
+                half = (tie.slope * tie.columns[place].tick - 1) / 2
+                return torch.from_numpy(tie.following(known, place, cells)), half
+        return torch.from_numpy(cells), 0.0
 
 
 def _meets(x: np.ndarray, evidence: Evidence) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,8 @@ from ..columns.labels import Labels
 from ..columns.numbers import Numbers
 from ..columns.plain_data import dump_dtype, load_dtype
 from ..times.column import Times
-from ..times.ties import Tie, find_ties
+from ..times.ties import find_ties
+from ..times.timeline import Timeline
 from . import frames, misreads
 from .doubts import doubt_about
 from .infer import Ignored, infer
@@ -31,14 +32,15 @@ KINDS: dict[str, type[TableColumn]] = {own.__name__: own for own in (Labels, Key
 class Layout:
     """The modelled ``columns`` are the module's, in order.
 
-    ``encode`` and ``decode`` treat each cell by itself. Only tied times differ from that in the
-    module's rows, which ``tied``, ``dequantised`` and ``read`` give.
+    ``encode`` and ``decode`` treat each cell by itself. Only some times differ from that in the
+    module's rows, which ``read`` and the ``timeline`` give.
     """
 
     names: list[Any]  # of every training column
     columns: list[TableColumn]
     left_out: list[Ignored]
     orders: list[ColumnOrder] = field(default_factory=list)
+    close: list[list[int]] = field(default_factory=list)  # these two are the timeline's
     tied_positions: list[list[int]] = field(default_factory=list)
 
     @classmethod
@@ -83,7 +85,7 @@ class Layout:
         x = self.encode(df)
         columns = list(self.columns)
         orders = find_orders(columns, x)
-        ties = find_ties(columns, x)
+        close, ties = find_ties(columns, x)
         whole = {
             k: column
             for k, column in enumerate(columns)
@@ -96,14 +98,12 @@ class Layout:
             for k, column in zip(tie.positions, tie.columns, strict=True):
                 columns[k] = column
         positions = [tie.positions for tie in ties]
-        return replace(self, columns=columns, orders=orders, tied_positions=positions)
+        return replace(self, columns=columns, orders=orders, close=close, tied_positions=positions)
 
     @functools.cached_property
-    def ties(self) -> list[Tie]:
-        return [
-            Tie(positions, [cast(Times, self.columns[k]) for k in positions])
-            for positions in self.tied_positions
-        ]
+    def timeline(self) -> Timeline:
+        times = {k: column for k, column in enumerate(self.columns) if isinstance(column, Times)}
+        return Timeline(times, self.close, self.tied_positions)
 
     @property
     def modelled(self) -> list[Any]:
@@ -165,29 +165,12 @@ class Layout:
     def read(self, df: pd.DataFrame) -> Reading:
         """Rows (N, D) that the model can score, however novel their cells."""
         readings = {k: own.scorable(x) for k, own, x in self._plain_numbers(df)}
-        for tie in self.ties:
-            tied = tie.read(np.stack([own.encode(df[own.name]) for own in tie.columns], -1))
-            readings |= zip(tie.positions, map(Reading, tied.x.T, tied.penalty.T), strict=True)
+        readings |= self.timeline.read(df)
         for k, column in enumerate(self.columns):
             if k not in readings:
                 readings[k] = column.read(df[column.name])
         in_order = [readings[k] for k in sorted(readings)]
         return Reading(*(np.stack(parts, -1) for parts in zip(*in_order, strict=True)))
-
-    def tied(self, x: np.ndarray) -> np.ndarray:
-        """Encoded rows (N, D) as the module sees them."""
-        shown = x.copy()
-        for tie in self.ties:
-            shown[:, tie.positions] = tie.tied(x[:, tie.positions])
-        return shown
-
-    def untied(self, shown: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
-        """The inverse of ``tied``. Any ``known`` times (N, D) stay, and the others follow."""
-        x = shown.copy()
-        known = np.full(x.shape, np.nan) if known is None else known
-        for tie in self.ties:
-            x[:, tie.positions] = tie.untied(shown[:, tie.positions], known[:, tie.positions])
-        return x
 
     def true_cells(self, df: pd.DataFrame, positions: Iterable[int]) -> np.ndarray:
         """Encoded rows (N, D) of any frame, with NaN in all but some columns.
@@ -203,18 +186,6 @@ class Layout:
                 reading = column.read(df[column.name])
                 x[:, k] = np.where(reading.penalty < 0, -1, reading.x)
         return x
-
-    def dequantised(self, x: np.ndarray) -> np.ndarray:
-        """Encoded rows (N, D) to train on, with each time at a random one of its tick's steps."""
-        rng = np.random.default_rng(0)
-        shown = x.copy()
-        for k, column in enumerate(self.columns):
-            if isinstance(column, Times):
-                shown[:, k] = column.dequantised(x[:, k], rng.random(len(x)))
-        for tie in self.ties:
-            own = x[:, tie.positions]
-            shown[:, tie.positions] = tie.tied(own, rng.random(own.shape))
-        return shown
 
     def decode(self, x: np.ndarray) -> pd.DataFrame:
         """Rows (N, D) as a frame of every training column, in which the ignored ones are empty."""
@@ -234,6 +205,7 @@ class Layout:
             "columns": [column.dump() for column in self.columns],
             "ignored": ignored,
             "orders": self.orders,
+            "close": self.close,
             "ties": self.tied_positions,
         }
 
@@ -243,6 +215,7 @@ class Layout:
         columns: list[dict[str, Any]],
         ignored: Sequence[Any],
         orders: Sequence[Any],
+        close: list[list[int]],
         ties: list[list[int]],
         variables: Sequence[Variable],
     ) -> Self:
@@ -254,7 +227,7 @@ class Layout:
         left_out = [
             Ignored(name, load_dtype(dtype), None, empty) for _, name, dtype, empty in ignored
         ]
-        return cls(names, loaded, left_out, [ColumnOrder(*order) for order in orders], ties)
+        return cls(names, loaded, left_out, [ColumnOrder(*order) for order in orders], close, ties)
 
     def _plain_numbers(self, df: pd.DataFrame) -> list[tuple[int, Numbers, np.ndarray]]:
         """The position, column and cells (N,) of those that NumPy holds as numbers.

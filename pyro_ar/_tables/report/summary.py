@@ -184,7 +184,7 @@ def _assess(
     if is_network(answers):
         df = df.iloc[: max(NETWORK_CELLS // len(layout.columns), NETWORK_ROWS)]
     x = layout.read(df).x
-    cells = layout.dequantised(real[: len(x)])
+    cells = layout.timeline.dequantised(real[: len(x)])
     predictions = [predict(answers, x, k, own) for k, own in enumerate(cells.T)]
     for k in np.flatnonzero(later.any(0)):
         if not predictions[k].cells:  # the model takes a later time as given, and so gains nothing

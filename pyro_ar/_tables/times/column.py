@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ..._variables.quantised import Quantised
+from ..._variables.quantised.nearest import drawable
 from ..columns import values
 from ..columns.column import ColumnDistribution, Limits, Reading, surprise
 from ..columns.numbers import Numbers
@@ -20,7 +22,7 @@ LEVELS = ((np.arange(16) + 0.5) / 16).tolist()  # at which a distribution is tur
 
 
 class Horizon(NamedTuple):
-    """The steps soon after the training span, which are scored as if they were a recent one."""
+    """The steps soon after the training span, which are moved back to a recent one."""
 
     start: float
     end: float
@@ -61,12 +63,23 @@ class Times(Numbers):
         """The steps in a tick, on average."""
         return self._time.slope if self._time else 1.0
 
+    @property
+    def stride(self) -> float:
+        """The steps from one time that the module can draw to the next, if they are even."""
+        return max(self.variable.resolution, 1.0)
+
     def numbers(self, series: pd.Series) -> np.ndarray:
-        return self.steps(self._ticks_in(series))
+        return self.steps(self.ticks_in(series))
 
     def read(self, series: pd.Series) -> Reading:
-        ticks = self._ticks_in(series)
-        return self.weighed(self.stand_ins(self.steps(ticks)), self.widths(ticks))
+        """The column by itself. A ``Timeline`` reads it with the others, and after training too."""
+        ticks = self.ticks_in(series)
+        return self.weighed(self.steps(ticks), self.widths(ticks))
+
+    def ticks_in(self, series: pd.Series) -> np.ndarray:
+        """The cells as ticks (N,), with NaN where they are missing."""
+        index, found = values.distinct(series)
+        return np.append(self._ticks_of(found), math.nan)[index]
 
     def steps(self, ticks: np.ndarray) -> np.ndarray:
         """Ticks (N,) as the module's numbers."""
@@ -84,8 +97,9 @@ class Times(Numbers):
 
     def is_marker(self, x: np.ndarray) -> np.ndarray:
         """Which cells (N,) hold a frequent time, such as 9999-12-31 for "never"."""
-        calendar = self.calendar or self.opening
-        return np.isin(x, self.steps(np.array(calendar.markers if calendar else [])))
+        if self.calendar:
+            return np.isin(x, self.steps(np.array(self.calendar.markers)))
+        return np.isin(x, self.variable.spikes if isinstance(self.variable, Quantised) else ())
 
     def is_soon(self, x: np.ndarray) -> np.ndarray:
         """Which cells (N,) come soon after the training span."""
@@ -118,9 +132,14 @@ class Times(Numbers):
         spread[known] = start + np.minimum(np.floor(places[known] * width), width - 1)
         return spread
 
-    def stand_ins(self, x: np.ndarray) -> np.ndarray:
-        """The cells (N,), with a recent time in place of each that comes soon after training."""
-        return np.where(self.is_soon(x), self.horizon.recent, x) if self.horizon else x
+    def settled(self, shown: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """Cells (N,), of which the ``moved`` ones within the range take the nearest value."""
+        low, high = self.variable.bounds
+        rows = moved & (low <= shown) & (shown <= high)
+        settled = shown.copy()
+        if rows.any():
+            settled[rows] = drawable(self.variable, torch.from_numpy(shown[rows])).numpy()
+        return settled
 
     def weighed(self, shown: np.ndarray, widths: np.ndarray) -> Reading:
         """Cells (N,) that the module is ``shown`` as one of so many equally likely steps.
@@ -238,10 +257,6 @@ class Times(Numbers):
         assert self._time
         start, stop = self._time.span(np.array([math.ceil(low), math.floor(high) + 1], float))[0]
         return Limits(start, stop - 1) if start < stop else Limits(start - 0.6, start - 0.4)
-
-    def _ticks_in(self, series: pd.Series) -> np.ndarray:
-        index, found = values.distinct(series)
-        return np.append(self._ticks_of(found), math.nan)[index]
 
     def _ticks_of(self, cells: list[Any]) -> np.ndarray:
         counts = counts_of(self.name, self.clock, cells)

@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.sparse.csgraph import connected_components
 
 from ..._variables.scales import is_outlier
-from ..columns.column import Reading, TableColumn
+from ..columns.column import TableColumn
 from .clocks import HOUR
 from .column import Times
 from .fitting import with_calendar, with_type
@@ -23,7 +24,7 @@ from .fitting import with_calendar, with_type
 FEWEST_STEPS = 4  # in a tick, so that a cell can step aside from a marker and stay in its tick
 MAX_ROWS = 2000  # which measure a scatter to a few percent
 LOOSER = 1.1  # times the scatter of the time between two columns, from which they are tied
-CLOSE = 0.5  # of either column's own scatter, below which that of the time between them must be
+CLOSE = 0.5  # of either column's own scatter, up to which that of the time between them is small
 ROWS_PER_TERM = 4  # below which a regression fits noise
 
 
@@ -41,19 +42,20 @@ class Tie:
 
     def tied(self, x: np.ndarray, places: np.ndarray | None = None) -> np.ndarray:
         """The cells as the module sees them: in the middle of their ticks, or at ``places``."""
-        if places is None:
-            return self._following(x, x, np.full(x.shape, 0.5))[0]
-        own = [c.dequantised(*pair) for c, *pair in zip(self.columns, x.T, places.T, strict=True)]
-        return self._following(x, np.stack(own, -1), places)[0]
+        own = x
+        if places is not None:
+            cells = zip(self.columns, x.T, places.T, strict=True)
+            own = np.stack([column.dequantised(*pair) for column, *pair in cells], -1)
+        base, follows = self._base(x)
+        elapsed = self._elapsed(x, base)
+        within = 0 if places is None else (places - 0.5) * (self._widths(elapsed) - 1)
+        steps = (_at(own, base) + self.slope * elapsed + within).round()
+        return np.where(follows, steps + self._is_marker(steps), own)
 
-    def read(self, x: np.ndarray) -> Reading:
-        """The cells for scoring."""
-        own = [column.stand_ins(cells) for column, cells in zip(self.columns, x.T, strict=True)]
-        shown, widths = self._following(x, np.stack(own, -1), np.full(x.shape, 0.5))
-        readings = [
-            column.weighed(shown[:, k], widths[:, k]) for k, column in enumerate(self.columns)
-        ]
-        return Reading(*(np.stack(parts, -1) for parts in zip(*readings, strict=True)))
+    def widths(self, x: np.ndarray, alone: np.ndarray) -> np.ndarray:
+        """The steps in each cell's tick, given those that it has ``alone``: 0 if it is closed."""
+        base, follows = self._base(x)
+        return np.where(follows & (alone > 0), self._widths(self._elapsed(x, base)), alone)
 
     def untied(self, shown: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The cells ``x``, with their holes filled from what the module was ``shown`` or drew."""
@@ -71,7 +73,7 @@ class Tie:
 
     def following(self, x: np.ndarray, place: int, cells: np.ndarray) -> np.ndarray:
         """What the module would see in one unknown column of a row (1, G), for some cells (M,)."""
-        base, _ = self._base(x[:1], np.zeros(x[:1].shape, bool))
+        base, _ = self._base(x[:1])
         column = self.columns[place]
         counts = self._origins[place] + column.ticks(cells) * column.tick
         steps = _at(x[:1], base)[0] + self.slope * (counts - _at(self._counts(x[:1]), base)[0])
@@ -103,67 +105,70 @@ class Tie:
     def _is_time(self, x: np.ndarray) -> np.ndarray:
         return ~np.isnan(x) & ~self._is_marker(x)
 
-    def _base(self, x: np.ndarray, preferred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _base(
+        self, x: np.ndarray, preferred: np.ndarray | int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's first cell (N, 1) that is a true time, and the others that are (N, G)."""
         is_time = self._is_time(x)
         base = (is_time * (1 + preferred)).argmax(-1)[:, None]
         return base, is_time & (np.arange(len(self.columns)) != base)
 
-    def _following(
-        self, x: np.ndarray, own: np.ndarray, places: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What the module sees, given what it would see of each alone, and each tick's steps."""
-        base, follows = self._base(x, np.zeros(x.shape, bool))
+    def _elapsed(self, x: np.ndarray, base: np.ndarray) -> np.ndarray:
         counts = self._counts(x)
-        elapsed = counts - _at(counts, base)
-        # Times that are equal to the minute are a copy, for which the module has a point mass.
-        widths = np.where((elapsed == 0) & (self._ticks < HOUR), 1, self.slope * self._ticks)
-        steps = (_at(own, base) + self.slope * elapsed + (places - 0.5) * (widths - 1)).round()
-        steps += self._is_marker(steps)
-        pairs = zip(self.columns, x.T, strict=True)
-        alone = np.stack([column.widths(column.ticks(cells)) for column, cells in pairs], -1)
-        return np.where(follows, steps, own), np.where(follows & (alone > 0), widths, alone)
+        return counts - _at(counts, base)
+
+    def _widths(self, elapsed: np.ndarray) -> np.ndarray:
+        """Times that are equal to the minute are a copy, for which the module has a point mass."""
+        return np.where((elapsed == 0) & (self._ticks < HOUR), 1, self.slope * self._ticks)
 
 
-def find_ties(columns: Sequence[TableColumn], x: np.ndarray) -> list[Tie]:
-    """The groups of times in training rows (N, D) that their calendars would loosen."""
-    times = {k: c for k, c in enumerate(columns) if isinstance(c, Times) and c.clock.is_even}
+def find_ties(columns: Sequence[TableColumn], x: np.ndarray) -> tuple[list[list[int]], list[Tie]]:
+    """From training rows (N, D): the groups of close times, and the ties within them."""
+    times = {k: c for k, c in enumerate(columns) if isinstance(c, Times) and c.is_dated}
     rows = x[np.random.default_rng(0).permutation(len(x))[:MAX_ROWS]]
     numbers = rows[:, [c.variable.scaled and k not in times for k, c in enumerate(columns)]]
-    groups = {k: {k} for k in times}
+    close, loosened = np.zeros((2, len(columns), len(columns)), bool)
     for pair in itertools.combinations(times, 2):
         first, second = (times[k] for k in pair)
-        can_bend = first.axis == second.axis and (first.calendar or second.calendar)
-        if can_bend and _is_loosened([first, second], rows[:, pair], numbers):
-            joined = groups[pair[0]] | groups[pair[1]]
-            groups |= dict.fromkeys(joined, joined)
-    distinct = {tuple(sorted(group)) for group in groups.values() if len(group) > 1}
-    return [_fit_tie({k: times[k] for k in group}, x) for group in sorted(distinct)]
+        used, plain, warped = _in_seconds([first, second], rows[:, pair])
+        if len(plain) < ROWS_PER_TERM:
+            continue
+        between = np.hstack([np.diff(plain), np.diff(warped)])
+        close[pair] = _scatter(between)[0] <= CLOSE * _scatter(plain).min()
+        is_even = first.clock.is_even and second.clock.is_even and first.axis == second.axis
+        if close[pair] and is_even and (first.calendar or second.calendar):
+            loosened[pair] = _is_loosened(between, numbers[used])
+    return _groups(close), [_fit_tie({k: times[k] for k in own}, x) for own in _groups(loosened)]
 
 
-def _is_loosened(pair: list[Times], x: np.ndarray, numbers: np.ndarray) -> bool:
-    """Whether the time between two columns (N, 2), or what numbers leave of it, would blur."""
-    both = list(zip(pair, x.T, strict=True))
-    plain = np.stack([column.ticks(cells) * column.seconds for column, cells in both])
-    warped = np.stack([cells / column.slope * column.seconds for column, cells in both])
+def _groups(linked: np.ndarray) -> list[list[int]]:
+    """The columns that some links (D, D) join."""
+    _, labels = connected_components(linked, directed=False)
+    return [np.flatnonzero(labels == k).tolist() for k in np.flatnonzero(np.bincount(labels) > 1)]
+
+
+def _in_seconds(pair: list[Times], x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows (N,) of two columns (N, 2) with usual times, and those (M, 2) on both scales."""
     used = ~np.isnan(x).any(-1)
-    for own in plain if used.any() else ():
-        distinct = np.unique(own[used])
-        used &= ~np.isin(own, distinct[is_outlier(torch.from_numpy(distinct)).numpy()])
-    if used.sum() < ROWS_PER_TERM:
-        return False
-    between = np.stack([np.diff(own[:, used], axis=0)[0] for own in (plain, warped)], -1)
-    if _scatter(between)[0] > CLOSE * _scatter(plain[:, used].T).min():
-        return False
-    inputs = numbers[used]
-    inputs = np.nan_to_num(inputs - np.ma.masked_invalid(inputs).mean(0).filled(0))
-    centred = between - between.mean(0)
-    scatters = [_scatter(centred)]
+    for cells in x.T:
+        if len(distinct := np.unique(cells[used])):
+            used &= ~np.isin(cells, distinct[is_outlier(torch.from_numpy(distinct)).numpy()])
+    both = list(zip(pair, x[used].T, strict=True))
+    plain = [column.ticks(cells) * column.seconds for column, cells in both]
+    warped = [cells / column.slope * column.seconds for column, cells in both]
+    return used, np.stack(plain, -1), np.stack(warped, -1)
+
+
+def _is_loosened(between: np.ndarray, numbers: np.ndarray) -> bool:
+    """Whether the time between two columns, or what numbers (N, K) leave of it, would blur.
+
+    ``between`` (N, 2) has it on the ordinary clock, and in operational time.
+    """
+    inputs = np.nan_to_num(numbers - np.ma.masked_invalid(numbers).mean(0).filled(0))
+    left = [between - between.mean(0)]
     if 0 < ROWS_PER_TERM * inputs.shape[1] <= len(inputs):
-        scatters.append(
-            _scatter(centred - inputs @ np.linalg.lstsq(inputs, centred, rcond=None)[0])
-        )
-    return any(after > LOOSER * before for before, after in scatters)
+        left.append(left[0] - inputs @ np.linalg.lstsq(inputs, left[0], rcond=None)[0])
+    return any(after > LOOSER * before for before, after in map(_scatter, left))
 
 
 def _scatter(x: np.ndarray) -> np.ndarray:
