@@ -79,7 +79,9 @@ class Timeline:
 
     def read(self, df: pd.DataFrame) -> dict[int, Reading]:
         """Each column's cells (N,) for scoring."""
-        x, widths = np.full((2, len(df), max(self.columns, default=0) + 1), math.nan)
+        if not self.columns:
+            return {}
+        x, widths = np.full((2, len(df), max(self.columns) + 1), math.nan)
         for k, column in self.columns.items():
             ticks = column.ticks_in(df[column.name])
             x[:, k], widths[:, k] = column.steps(ticks), column.widths(ticks)
