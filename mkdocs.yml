@@ -18,6 +18,7 @@ nav:
       - asking-questions.md
       - measuring-next.md
       - learned-prior.md
+      - missing-covariates.md
       - using-a-guide.md
       - learning-graphs.md
       - counterfactuals.md
@@ -44,11 +45,13 @@ nav:
       - benchmarks/orderless.md
       - benchmarks/speed.md
       - benchmarks/tables.md
+      - benchmarks/times.md
       - benchmarks/missing.md
       - benchmarks/questions.md
       - benchmarks/awkward.md
       - benchmarks/sequences.md
       - benchmarks/guides.md
+      - benchmarks/rows.md
       - benchmarks/networks.md
       - benchmarks/graphs.md
 validation:

@@ -30,8 +30,8 @@ def model(x: Tensor, batch: int | None = None) -> Tensor:
     return k
 
 
+ar.fit_guide(model, None, x, 100, progress=False)
 elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=1)
-shared.train(model, lambda *_: None, elbo, 1000, 0.005, x, 100)
 clusters = pyro.infer.infer_discrete(model, first_available_dim=-2, temperature=0)(test)
 
 print(f"Held-out log-likelihood: {-elbo.loss(model, lambda *_: None, test) / len(test):.2f}")

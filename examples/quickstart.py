@@ -22,25 +22,22 @@ curves = {
 }
 
 # The same kind of module as a Pyro likelihood.
-by_svi = ar.NADEModule(64, hidden=128)
-by_svi.initialize(digits)
+in_pyro = ar.NADEModule(64, hidden=128)
 
 
 def model() -> None:
-    ar.register("nade", by_svi)
+    ar.register("nade", in_pyro)
     with pyro.plate("rows", len(digits), subsample_size=100) as rows:
-        pyro.sample("x", by_svi(), obs=digits[rows])
+        pyro.sample("x", in_pyro(), obs=digits[rows])
 
 
-svi = pyro.infer.SVI(model, lambda: None, pyro.optim.Adam({"lr": 0.003}), pyro.infer.Trace_ELBO())
-for _ in range(300):
-    svi.step()
+ar.fit_guide(model, None)
 
 on_digits = {
     "independent pixels": dist.Bernoulli((digits.sum(0) + 0.5) / (len(digits) + 1)).to_event(1),
     "FVSBN": fvsbn(),
     "NADE": nade(),
-    "NADE by SVI": by_svi(),
+    "NADE in Pyro": in_pyro(),
 }
 on_cells = {
     "independent Gaussians": dist.Normal(cells.mean(0), cells.std(0)).to_event(1),

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import init_to_sample
+from pyro.infer.autoguide import AutoGuide, init_to_sample
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -21,9 +21,9 @@ from ...handlers import sample_sites, seeded
 from ..draws import Trained
 from ..svi import Problem
 from .marginal import fit_globals
-from .modules import Trainable, find_trainable, frozen
+from .modules import Trainable, calls_to_modules, find_trainable, frozen
 from .settling import PARTICLES, Settling
-from .starts import start_and_settle
+from .starts import start_modules
 from .training import train_networks
 
 MOST_IN_ONE_ROW = 64  # latents of a plate that an AutoNADE models jointly with the global ones
@@ -52,18 +52,17 @@ def fit_by_rows(
 
     with tqdm(desc="fit_guide: rows", unit="pass", disable=not progress) as bar:
         settling = Settling(RowSampler(model), bar.update)
-        settled = start_and_settle(settling, trainable)
+        start_modules(settling, trainable)
+        if trainable.layers and _is_amortised(problem):  # an encoder and a decoder learn together
+            return fit_rest(_penalised(problem, trainable))
+        settled = settling.settle(trainable.parameters)
     _validate(settling)
-    if trainable.layers and _is_amortised(problem):  # an encoder and a decoder learn together
-        return fit_rest(_penalised(problem, trainable))
     losses = settling.losses
     if trainable.weights:
         losses = train_networks(settling, trainable, steps, progress)
-    with frozen(trainable.weights):
-        if trainable.weights:
-            settled = settling.settle(trainable.parameters, lambda: None)
-        with frozen(trainable.parameters):
-            trained = _fit_guide(problem, settling, progress) if by_rows else fit_rest(problem)
+        settled = settling.settle(trainable.parameters)  # now on the held-out rows too
+    with frozen([*trainable.weights, *settling.fitted.intersection(trainable.parameters)]):
+        trained = _fit_guide(problem, settling, progress) if by_rows else fit_rest(problem)
     return trained._replace(
         losses=losses if by_rows else losses + trained.losses,
         converged=trained.converged and settled,
@@ -92,9 +91,12 @@ def _sees_all(guide: AutoNADE, problem: Problem) -> bool:
 
 
 def _is_amortised(problem: Problem) -> bool:
-    return not isinstance(problem.guide, AutoNADE) and bool(
-        find_trainable(problem.guide, problem.args).weights
-    )
+    """Whether the guide has layers of its own."""
+    if isinstance(problem.guide, AutoGuide):
+        return False
+    with calls_to_modules() as called:
+        prior_trace(functools.partial(problem.guide, *problem.args))
+    return any(module is not problem.guide for module in called)
 
 
 def _penalised(problem: Problem, trainable: Trainable) -> Problem:

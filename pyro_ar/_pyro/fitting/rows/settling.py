@@ -33,6 +33,7 @@ class Settling:
         point: The sampler's centre (G,): the Gaussian's mean, and the likeliest discrete values.
         gaussian: One, over the ``smooth`` columns among them.
         losses: Minus the log joint at ``point`` in each pass, with the rows' latents summed out.
+        fitted: The parameters that the log joint has been found to depend on.
     """
 
     def __init__(self, sampler: RowSampler, report: Callable[[], object]) -> None:
@@ -41,6 +42,7 @@ class Settling:
         self.model = model
         self.report = report
         self.losses: list[float] = []
+        self.fitted: set[Tensor] = set()
         discrete = [variable.discrete for variable in model.layout.variables]
         is_discrete = torch.tensor(discrete, dtype=torch.bool, device=model.like.device)
         self.discrete = is_discrete.nonzero()[:, 0]
@@ -60,7 +62,9 @@ class Settling:
         self.gaussian = gaussian
         self.point[self.smooth] = gaussian.mean[0].to(self.point)
 
-    def settle(self, parameters: Sequence[Tensor], refresh: Callable[[], None]) -> bool:
+    def settle(
+        self, parameters: Sequence[Tensor], refresh: Callable[[], None] = lambda: None
+    ) -> bool:
         """Pass over the rows until nothing gains any more, and return whether that happened.
 
         Args:
@@ -108,6 +112,7 @@ class Settling:
         self.losses.append(-total)
         self.report()
 
+        self.fitted |= {own for own in optimizer.parameters if own.grad is not None}
         is_moving = optimizer.step() > LEAST_STAKE
         if len(self.discrete):
             self.point[:] = rivals[rival_scores.nan_to_num(-math.inf).argmax()]

@@ -21,8 +21,8 @@ GATHERED = 0.3  # the share of their distances that a prior's components start a
 MOST_ROWS = 2**17  # that a start looks at
 
 
-def start_and_settle(settling: Settling, trainable: Trainable) -> bool:
-    """Start each untouched module, and settle the rest of the model. Returns whether it has."""
+def start_modules(settling: Settling, trainable: Trainable) -> None:
+    """Start each untouched module."""
     untouched = [module for module in trainable.models if internals(module).is_fresh()]
     calls = _calls(settling, untouched)
     priors = [m for m in untouched if any(call.rows.requires_grad for call in calls[m])]
@@ -32,7 +32,7 @@ def start_and_settle(settling: Settling, trainable: Trainable) -> bool:
     # What feeds another untrained network has no units of its own, and keeps those that it has.
     is_free = bool(trainable.layers) or any(map(_has_latent_context, calls.values()))
     if not priors or is_free:
-        return settling.settle(trainable.parameters, lambda: None)
+        return
 
     units = [_Units(module, calls[module]) for module in priors]
 
@@ -42,7 +42,7 @@ def start_and_settle(settling: Settling, trainable: Trainable) -> bool:
 
     try:
         tensors = [tensor for own in units for tensor in (own.loc, own.log_scale)]
-        settled = settling.settle([*trainable.parameters, *tensors], refresh)
+        settling.settle([*trainable.parameters, *tensors], refresh)
     finally:
         with torch.no_grad():
             refresh()
@@ -51,7 +51,6 @@ def start_and_settle(settling: Settling, trainable: Trainable) -> bool:
         _initialize(module, calls[module])
         if isinstance(module, NADEModule) and module.output_bias.requires_grad:
             _gather_components(module)
-    return settled
 
 
 @torch.no_grad()
