@@ -136,7 +136,8 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         if self.edges is None and self.conditionals:
             raise ValueError("conditionals needs edges: a NADE has no nodes")
         df, weights = frames.training_rows(df, sample_weight)
-        layout = Layout.infer(df, self.types, weights, quantities=self.conditionals or ())
+        nodes = frames.keyed_by_column("conditionals", self.conditionals, df.columns)
+        layout = Layout.infer(df, self.types, weights, quantities=nodes)
         x = layout.timeline.dequantised(layout.encode(df))
         used = ~np.isnan(x).all(-1)  # empty rows say nothing, and should not even move the split
         x = x[used]
