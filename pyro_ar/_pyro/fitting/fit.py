@@ -51,8 +51,8 @@ def fit_guide(
         model: A Pyro model.
         guide: A guide for it, or None if it has no latents but those marked for enumeration.
         *args: Passed to both.
-        steps: How many gradient steps on the ELBO. The default is 300 for a polish, and otherwise
-            2,000, or up to 10,000 while the loss falls.
+        steps: How many gradient steps on the ELBO. The default is up to 300 for a polish, and
+            otherwise 2,000, or up to 10,000 while the loss falls.
         progress: Whether to show progress bars. None shows them on a terminal or in a notebook.
 
     Returns:

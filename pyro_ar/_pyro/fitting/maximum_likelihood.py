@@ -27,8 +27,8 @@ def maximize_likelihood(
 ) -> None:
     """Start afresh, and learn from rows (N, D) for as long as that serves the ``held_out`` ones.
 
-    The weights into the outputs take ``output_share`` of a step. Their steps add up, and whole ones
-    can merge two narrow modes into one wide component, from which there is no way back.
+    The hidden units' weights into the outputs take ``output_share`` of a step. Their steps add up,
+    and whole ones can merge two narrow modes into one wide component for good.
     """
     row.fit_whitening(training)
     whiten = row.density().whiten
@@ -83,13 +83,14 @@ def _weights(module: NADEModule, l1: float, output_share: float) -> list[Weight]
     biases = module.output_bias.detach().split([own.outputs for own in module.variables])
     pairs = zip(module.variables, biases, strict=True)
     by_output = torch.cat([variable.step_sizes(bias) for variable, bias in pairs])
-    into_outputs = output_share * by_output[:, None]
     weights = [
         Weight(module.input_weight, l1, step_sizes=by_output.new_tensor(by_column**0.5)),
         Weight(module.hidden_bias),
-        Weight(module.output_weight, l1, step_sizes=into_outputs),
+        Weight(module.output_weight, l1, step_sizes=output_share * by_output[:, None]),
         Weight(module.output_bias, step_sizes=by_output),
     ]
-    if module.direct_weight is not None:
-        weights.append(Weight(module.direct_weight, l1, step_sizes=by_column * into_outputs))
+    if module.direct_weight is not None:  # they are as many as the columns squared
+        weights.append(
+            Weight(module.direct_weight, l1, step_sizes=by_column**2 * by_output[:, None])
+        )
     return weights

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ CLOSE = 1.0  # nats of divergence from the particles, below which no further sta
 POLISH_STEPS = 300  # after maximum likelihood, little is left to gain
 BRIEF_STEPS = 100  # and next to nothing, within
 VERY_CLOSE = 0.05  # nats
-POLISH_RATE = 0.001  # low, since the guide is nearly right
+MAX_NARROWING = 0.1  # nats that it may lose on the particles, as by avoiding a funnel's neck
+POLISH_RATE = 0.002  # low, since the guide is nearly right
 TRAINING_RATE = 0.01  # where the ELBO has more to do than polish
 POLISH_DRAWS = 64  # in a step
 SLOW_POLISH_DRAWS = 16  # where each costs a run of the model
@@ -54,6 +56,14 @@ def fit_to_particles(
         return fitter.fit(steps)._replace(losses=trained.losses, converged=trained.converged)
 
 
+class _Fit(NamedTuple):
+    """How close a guide q is to the posterior p."""
+
+    miss: float  # KL(p, q) plus the log-evidence, from held-out particles
+    divergence: float  # KL(p, q) + KL(q, p). The ELBO alone would forgive a lost mode
+    draws: Draws
+
+
 class _Fitter:
     """The stages of a fit. Each guide that is the best so far goes into the ``rollback``."""
 
@@ -69,33 +79,23 @@ class _Fitter:
         """Fit the guide to particles, and polish it if that helps."""
         chains = self._chains()
         training, held_out = _split(chains)
-        least, best = math.inf, None
-
-        def keep_if_best() -> None:
-            nonlocal least, best
-            divergence, draws = self._judge(held_out)
-            if best is None or divergence < least:
-                least, best = divergence, draws
-                self.rollback.keep()
-            self.rollback.restore()
-
+        best = None
         for output_share in STARTS:
             maximize_likelihood(self.row, training, held_out, output_share, self.progress)
-            keep_if_best()
-            if least < CLOSE or chains.shape[-1] > MANY_COLUMNS:  # which are never close
+            best = self._keep_better(best, self._judge(held_out))
+            if best.divergence < CLOSE or chains.shape[-1] > MANY_COLUMNS:  # which are never close
                 break
-        schedule = Schedule(
-            POLISH_RATE, steps or (POLISH_STEPS if least > VERY_CLOSE else BRIEF_STEPS)
-        )
-        losses, _ = self._descend(schedule, list(self.row.parameters()), MAX_SUBSAMPLES)
-        keep_if_best()
-
         assert best is not None
+        steps = steps or (POLISH_STEPS if best.divergence > VERY_CLOSE else BRIEF_STEPS)
+        parameters = list(self.row.parameters())
+        losses, _ = self._descend(Schedule(POLISH_RATE, steps), parameters, MAX_SUBSAMPLES)
+        best = self._keep_better(best, self._judge(held_out), MAX_NARROWING)
+
         layout = self.target.layout
         unmixed = unmixed_columns(chains)
         names = [site.name for site, own in layout if unmixed[own].any()]
         particles = Particles(layout.draws(chains.flatten(0, 1)), names)
-        return Trained(losses, best, self._sampler(), is_nade=True, particles=particles)
+        return Trained(losses, best.draws, self._sampler(), is_nade=True, particles=particles)
 
     def train_together(self, steps: int | None) -> Trained:
         """Train by the ELBO, with particles as a start: the model changes, or has too many data."""
@@ -105,6 +105,14 @@ class _Fitter:
         self.rollback.keep()
         draw = self._sampler()
         return Trained(losses, draw(DRAWS), draw, converged, is_nade=True)
+
+    def _keep_better(self, old: _Fit | None, new: _Fit, slack: float = math.inf) -> _Fit:
+        """Leave the guide as the closer one. The new may miss the particles by ``slack`` more."""
+        if old is None or (new.divergence < old.divergence and new.miss < old.miss + slack):
+            self.rollback.keep()
+            return new
+        self.rollback.restore()
+        return old
 
     def _chains(self) -> Tensor:
         self.target.subsamples = covering(self.target.seen, MAX_SUBSAMPLES)
@@ -131,14 +139,13 @@ class _Fitter:
             return minimize(loss_and_grads, lambda _: parameters, schedule, bar)
 
     @torch.no_grad()
-    def _judge(self, held_out: Tensor) -> tuple[float, Draws]:
-        """KL(p, q) + KL(q, p), in which the evidence cancels. The ELBO forgives a lost mode."""
+    def _judge(self, held_out: Tensor) -> _Fit:
         density = self.row.density()
         draws = _draw(density, self.target, DRAWS)
         assert draws.log_weights is not None
         elbo = _winsorized(draws.log_weights, VERDICT_FLOOR).mean()
-        at_particles = _log_weights(density, self.target, density.whiten(held_out))
-        return float(at_particles.mean() - elbo), draws
+        miss = _log_weights(density, self.target, density.whiten(held_out)).mean()
+        return _Fit(float(miss), float(miss - elbo), draws)
 
     def _sampler(self) -> "functools.partial[Draws]":
         return functools.partial(_draw, self.row.density().frozen(), self.target)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _checks as checks
 from ..._inference.particles.effective_size import effective_count
-from ..._tensors import choose
+from ..._tensors import choose, log_mean
 from ..._variables import Noise
 from ..batching import Tensors, selected
 from ..handlers import Run
@@ -59,6 +59,8 @@ class PosteriorSampler:
         pool = max(math.ceil(count * min(1 / self.effective_share, MAX_POOL)), LEAST_POOL)
         values, log_weights = self.draw(pool)
         assert log_weights is not None
+        # Truncated (Ionides, 2008), or one draw far out in a tail could fill much of the sample.
+        log_weights = log_weights.clamp(max=log_mean(log_weights) + math.log(pool) / 2)
         noise = Noise()
         levels = (noise.permutation(count) + noise.uniform(log_weights[:1])) / count  # systematic
         return selected(values, choose(log_weights.softmax(0)[:, None], levels[:, None])[:, 0])
