@@ -87,7 +87,7 @@ class _Fitter:
                 break
         assert best is not None
         steps = steps or (POLISH_STEPS if best.divergence > VERY_CLOSE else BRIEF_STEPS)
-        parameters = list(self.row.parameters())
+        parameters: list[Tensor] = list(self.row.parameters())
         losses, _ = self._descend(Schedule(POLISH_RATE, steps), parameters, MAX_SUBSAMPLES)
         best = self._keep_better(best, self._judge(held_out), MAX_NARROWING)
 
