@@ -142,3 +142,33 @@ def test_the_parameter_store_holds_the_scales_and_the_order():
         ar.register("module", new)
     pyro.module("module", new, update_module_params=True)
     assert_close(ar.register("module", new)().log_prob(x), module().log_prob(x))
+
+
+def test_an_estimated_likelihood_is_started_in_a_subsampled_plate():
+    x = torch.tensor([170.0, 70]) + 10 * torch.randn(60, 2)
+    x[::3, 0] = torch.nan
+    module = ar.RNADEModule(2, hidden=4, components=1)
+
+    def model():
+        with pyro.plate("rows", 60, subsample_size=30) as rows:
+            pyro.sample("x", ar.NanMasked(ar.register("module", module)()), obs=x[rows])
+
+    assert len(ar.fit_guide(model, None, steps=3, progress=False).losses) == 3
+    assert_close(module().sample((4000,)).mean(0), x.nanmean(0), atol=2, rtol=0)
+
+
+def test_ctrl_c_in_a_refit_leaves_the_guide_and_the_module_usable(monkeypatch):
+    y = 3 + torch.randn(80, 1)
+    prior = ar.RNADEModule(1, hidden=4, components=1)
+    model = noisy_prior(prior, y, 0.1)
+    guide = ar.AutoNADE(model)
+    ar.fit_guide(model, guide, steps=5, progress=False)
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pyro_ar._pyro.fitting.rows.fit.fit_globals", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ar.fit_guide(model, guide, steps=5, progress=False)
+    assert all(parameter.requires_grad for parameter in prior.parameters())
+    assert_close(guide.median()["z"], y, atol=0.06, rtol=0)

@@ -71,6 +71,8 @@ class Settling:
             parameters: Tensors to maximise over, by Rprop (Riedmiller and Braun, 1993).
             refresh: Passes them on to the model, before each run that is differentiated.
         """
+        if self.sampler.listed is not None and not (parameters or len(self.point)):
+            return True
         optimizer = _Rprop(parameters)
         best = math.inf
         waited = 0

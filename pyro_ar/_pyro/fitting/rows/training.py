@@ -149,9 +149,11 @@ class MarginalLikelihood:
         if not len(self.held_out):
             return None
         point = self._point(torch.zeros_like(self.shift)[None])
+        # Without a subsample, the proposals of these rows adapt in the training runs.
+        are_stale = self.sampler.listed is None and self.model.batch_size < self.model.size
         parts: list[Tensor] = []
         for batch in self.model.batches(self.held_out):
-            for _ in range(self.passes if self.model.batch_size < self.model.size else 0):
+            for _ in range(self.passes if are_stale else 0):
                 self.sampler.adapt(self.sampler.draw(point, batch, PARTICLES), point)
             with seeded(self.seed + len(parts)):
                 particles = self.sampler.draw(point, batch, HELD_OUT_PARTICLES)

@@ -19,6 +19,7 @@ from ..sites import SiteLayout
 from .model import RowModel, Subsampled
 from .sites import RowSite
 
+NOISE = 0.25  # of the differences between rows, by which an estimated score may err
 TRIALS = 4  # random halves of the rows, whose latents are changed while the others are watched
 
 
@@ -55,7 +56,7 @@ def find_rows(
         if any(v.has_point_masses and not v.discrete for site in own for v in site.variables):
             continue  # as in a table's whole row, where no density can propose a point
         layout, starts = _globals(model, first, latents, init_loc_fn, components)
-        width = max([1, *(site["fn"].shape().numel() for site in sites if site["fn"] is not None)])
+        width = max([1, *(torch.as_tensor(site["value"]).numel() for site in sites)])
         found = RowModel(model, plate, own, layout, starts, nesting, width)
         if _are_independent(found):
             return found
@@ -141,8 +142,13 @@ def _are_independent(model: RowModel) -> bool:
             return False
     if model.batch_size == model.size:
         return True
+
     # The data must follow the subsample. They do not if the model picks its own batch.
-    return _same(score(index.flip(0), cells.flip(0), seed=1)[0].flip(0), rows)
+    turned = score(index.flip(0), cells.flip(0), seed=1)[0].flip(0)
+    if _same(score(index, cells, seed=1)[0], rows):
+        return _same(turned, rows)
+    # The scores are estimates, as those of NanMasked may be.
+    return bool((turned - rows).abs().mean() < NOISE * (rows.flip(0) - rows).abs().mean())
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
