@@ -26,6 +26,10 @@ def enumerated_dims(shape: torch.Size) -> list[int]:
     return [dim for dim in internals.enumeration_dims() if -dim <= len(shape)]
 
 
+class Replaying(Messenger):
+    """A handler of this library's own that gives latent sites values, as ``replay`` does."""
+
+
 class Supply(NamedTuple):
     """A value for a site, and the ``condition`` or ``replay`` that gives it."""
 
@@ -54,4 +58,5 @@ def supply(name: str, site: TorchDistribution, *, observed: bool) -> Supply | No
 def _passes_values(handler: Messenger) -> bool:
     """Whether it supplies, hides or renames sites, and keeps no record of those that it sees."""
     renames = type(handler).__name__ == "ScopeMessenger"  # whose import brings all of pyro.contrib
-    return renames or isinstance(handler, ConditionMessenger | ReplayMessenger | BlockMessenger)
+    kinds = ConditionMessenger, ReplayMessenger, Replaying, BlockMessenger
+    return renames or isinstance(handler, kinds)

@@ -12,13 +12,14 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
+from .._models.handlers import Replaying
 from .._variables import Noise
 
 Program = Callable[..., Any]
 Run = Callable[[], Any]  # a program that has been given its arguments
 
 
-class Given(Messenger):
+class Given(Replaying):
     """Gives latent sites their values, without making them observed."""
 
     def __init__(self, values: Mapping[str, Tensor]) -> None:

@@ -162,7 +162,7 @@ def test_vague_global_latents_and_a_parameter_far_from_their_start():
 def test_holes_are_latent_only_where_they_are_and_in_any_batch():
     d = ar.RNADEModule(2, hidden=4, components=2).requires_grad_(False)()
     x = d.sample((40,))
-    x[:3, 0] = math.nan
+    x[2, 0] = math.nan
 
     def model():
         with pyro.plate("rows", 40, subsample_size=15) as rows:
@@ -171,7 +171,8 @@ def test_holes_are_latent_only_where_they_are_and_in_any_batch():
     result = fitted(model)[1]
     exact = ar.NanMasked(d, particles=4096).log_prob(x).sum().item()
     assert result.log_evidence == pytest.approx(exact, abs=0.3)
-    assert result.sample(5)["x0"][:, 3:].equal(x[3:, 0].expand(5, -1))
+    for _ in range(6):  # each looks for the sites in another subsample
+        assert result.sample(5)["x0"][:, 3:].equal(x[3:, 0].expand(5, -1))
 
 
 def test_the_warning_names_the_rows_that_particles_cannot_serve():
