@@ -130,6 +130,16 @@ def test_arviz_gets_no_masked_cell():
     assert tree["observed_data"]["y"].values.tolist() == Y[Y > 0.5].tolist()
 
 
+def test_arviz_takes_data_that_are_wider_than_their_distribution():
+    def model():
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(level[..., None], 1.0).to_event(1), obs=Y)
+
+    pytest.importorskip("arviz_base")
+    tree = judged(model, fixed_guide(MEAN, DEVIATION)).to_arviz(10)
+    assert tree["observed_data"]["y"].values.tolist() == Y.tolist()
+
+
 def verdict(particles=None, log_weights=None, **options):
     """On a standard normal guide in 100 dimensions, whose weights have degenerated."""
     values = {"a": torch.randn(4000, 99), "b": torch.randn(4000)}

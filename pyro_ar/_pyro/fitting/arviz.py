@@ -31,7 +31,8 @@ def data_tree(predictive: Predictive, draws: Tensors) -> Any:
         event_shape = site["fn"].event_shape
         dims[name] = _dims(site, len(batch_shape) + len(event_shape))
         if name in observed:
-            observed[name] = observed[name].expand(batch_shape + event_shape)
+            shape = torch.broadcast_shapes(observed[name].shape, batch_shape + event_shape)
+            observed[name] = observed[name].expand(shape)
         if site["mask"] is None:
             continue
         # A masked cell is no datum, and leaving it out would count as a perfect prediction.
