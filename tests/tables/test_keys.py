@@ -70,6 +70,8 @@ def test_what_counts_as_a_key():
     spent = df[["customer"]].assign(spent=habit + rng.normal(size=3000))
     assert keys_of(spent) == ["customer"] and keys_of(spent, customer="integer") == []
     assert keys_of(spent.assign(spent=rng.normal(size=3000))) == []
+    rare = spent.assign(customer=spent.customer * (rng.random(3000) < 0.06))
+    assert keys_of(rare) == [] and keys_of(pd.concat([spent, rare])) == ["customer"]
     age, month = rng.integers(18, 80, 3000), rng.integers(1, 13, 3000)
     curves = {"band": (age // 10).astype(str) + np.array("s"), "pay": 1e6 - (age - 50.0) ** 2}
     assert (

@@ -16,7 +16,7 @@ from ..columns.column import TableColumn
 
 FEWEST = 17  # values, below which a network tells each number apart as it would a label
 SEEN_ONCE = 0.1  # of the cells, above which too many new rows would hold a new value
-ROUGH = 0.05  # of another column's variance, by which the median value is off its neighbours' line
+ROUGH = 0.05  # of another column's variance, which the jumps must explain
 FALSE_ALARM = 1e-3  # over all the pairs of columns
 LABELS = 32  # of another column, beyond which they share indicators
 WORK = 2**28  # rows x candidates x other columns' features: about a second
@@ -80,5 +80,6 @@ def _is_rough(
     by_chance = np.convolve(1 / counts, [1, 4, 1], "valid")[:, None] / 6 * noise
     freedom = len(squares) / 2  # neighbouring residuals share two of their three means
     is_clear = chdtrc(freedom, freedom * (squares / by_chance).mean(0)) < chance
-    is_large = np.median(squares - by_chance, 0) > ROUGH  # which a few steps in a curve are not
+    typical = np.median(squares - by_chance, 0)  # which a few steps in a curve do not move
+    is_large = typical * (1 - counts.max() / len(rows)) > ROUGH  # an amount may be mostly 0
     return is_clear & is_large & (np.arange(len(starts)) != k)
