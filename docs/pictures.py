@@ -135,14 +135,14 @@ def tutorial_writer(page: dict) -> Figure:
 
 
 def learned_prior(page: dict) -> Figure:
-    guesses = {"Readings": page["readings"], "Corrected": page["guide"].median()["size"]}
+    guesses = {"Readings": page["readings"], "Corrected": page["corrected"]}
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, (title, sizes) in zip(panels, guesses.items(), strict=True):
-        axes.scatter(*page["known"][:, 2:].T, s=14, color="0.8", label="the prior's examples")
-        axes.scatter(*sizes[:, 2:].T, s=10, color=BLUE, label="the other penguins")
-        axes.set(title=title, xlabel="flipper length, standardised")
-    panels[0].set(ylabel="body mass, standardised")
+        axes.scatter(*page["truth"].T, s=14, color="0.8", label="the true sizes, never shown")
+        axes.scatter(*sizes.T, s=10, color=BLUE)
+        axes.set(title=title, xlabel="flipper length (mm)")
+    panels[0].set(ylabel="body mass (g)")
     panels[1].legend(frameon=False, loc="upper left")
     return figure
 
