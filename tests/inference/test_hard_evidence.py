@@ -133,12 +133,12 @@ def test_a_row_of_many_hidden_states_each_read_with_noise():
 def test_sharp_evidence_on_every_kind_of_number(kind):
     """Against sums over narrow bins of the hidden number, whose masses need no density."""
     shape = {"low": 0.0, "high": 4.0, "knots": (0.0, 4.0), "scores": (-2.0, 2.0)}
-    spike = {"spikes": (2.0,), "shares": (0.05,)}
+    spike = {"spikes": (2.0,), "shares": (0.05,), "widths": (1.0,)}
     variable = {
         "range": ar.Real(),
         "bound": ar.Real(low=2.0),
         "count": ar.Integer(),
-        "rounded": Quantised(**shape, **spike, step=0.01, digits=2, width=0.01, widths=(1.0,)),
+        "rounded": Quantised(**shape, **spike, step=0.01, digits=2, width=0.01),
         "spike": Quantised(**shape, **spike),
         "listed": Quantised(**shape, listed=(0.0, 0.5, 1.0, 1.99, 2.0, 2.03, 3.0, 4.0)),
     }[kind]
