@@ -70,11 +70,13 @@ def mice_forest(df: pd.DataFrame) -> pd.DataFrame:
     """Five rounds of miceforest, with its predictions in the holes: its draws have more error."""
     import miceforest  # which nothing else here needs
 
-    labels = {name: "category" for name in df if is_label(df[name])}
-    plain = df.astype(labels).set_axis([f"c{k}" for k in range(df.shape[1])], axis=1)
+    varied = df.loc[:, df.nunique() > 1]  # it refuses a label with one value
+    labels = {name: "category" for name in varied if is_label(varied[name])}
+    plain = varied.astype(labels).set_axis([f"c{k}" for k in range(varied.shape[1])], axis=1)
     kernel = miceforest.ImputationKernel(plain, mean_match_candidates=0, random_state=0)
     kernel.mice(5)
-    return kernel.complete_data().set_axis(df.columns, axis=1)
+    filled = kernel.complete_data().set_axis(varied.columns, axis=1)
+    return df.ffill().bfill().assign(**filled)
 
 
 def svd_impute(x: np.ndarray, rank: int) -> np.ndarray:

@@ -34,6 +34,6 @@ def mostly_shown_masks(x: Tensor, noise: Noise) -> Tensor:
 
 
 def _uniform_rates(x: Tensor, noise: Noise) -> Tensor:
-    """A number (N, 1) for each row, stratified so that each batch has every rate."""
+    """A number (N, 1) for each row, stratified so that the rows have every rate."""
     strata = noise.permutation(len(x)).to(x.device)[:, None]
     return (strata + noise.uniform(x[:, :1])) / len(x)

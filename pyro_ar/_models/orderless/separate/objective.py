@@ -51,8 +51,8 @@ class Examples(NamedTuple):
         features, log_odds, units, copied = chain.digest(x, shown, in_order)
         targets = Targets.of(chain.schema, x, units, copied, features.dtype)
         counted = Counted.of(chain, cells, filled, torch.ones_like(x))
-        rest = (ahead(part.unsqueeze(-2)).contiguous() for part in (features, log_odds, *counted))
-        return cls(in_order, next(rest), next(rest), targets, Counted(*rest))
+        counted = mapped(_rows_last, counted)
+        return cls(in_order, _rows_last(features), _rows_last(log_odds), targets, counted)
 
     def dealt_to(self, members: int) -> "Examples":
         """With an equal run of the rows for each member."""
@@ -61,9 +61,8 @@ class Examples(NamedTuple):
 
     def losses(self, chain: SeparateChain, dropout: Dropout | None = None) -> Tensor:
         """Each member's loss (N, M, D) in each cell."""
-        outputs = chain.outputs(
-            behind(self.features), behind(self.log_odds), self.in_order, dropout
-        )
+        features, log_odds = behind(self.features), behind(self.log_odds)
+        outputs = chain.outputs(features, log_odds, self.in_order, dropout)
         log_probs = self.targets.log_probs(ahead(outputs), training=torch.is_grad_enabled())
         return behind(self.counted.losses(log_probs))
 
@@ -199,6 +198,11 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
 
     def _chain(self, batch: Batch) -> SeparateChain:
         return cast(SeparateChain, chain_of(self.joint(batch))).rounded()
+
+
+def _rows_last(x: Tensor) -> Tensor:
+    """From (N, K) to (K, 1, N)."""
+    return x.T.unsqueeze(1).contiguous()
 
 
 class _SquaredNorms(torch.autograd.Function):
