@@ -15,6 +15,7 @@ from .._search.learn import search_edges
 from .._training.fit import train
 from .._variables import Noise
 from .._variables.quantised import with_copy_sources
+from .columns.keys import Keys
 from .reading.frames import keyed_by_column
 from .reading.layout import Layout
 
@@ -108,7 +109,10 @@ class Training:
     def _learned(self, edges: str) -> list[tuple[str, str]]:
         if edges != "learn":
             raise ValueError(f"edges must be (parent, child) pairs or 'learn', found {edges!r}")
-        types = {str(column.name): column.type for column in self.layout.columns}
+        types = {  # a key is a label, though its type may be a number's
+            str(column.name): column.variable if isinstance(column, Keys) else column.type
+            for column in self.layout.columns
+        }
         noise = Noise(self.noise.next_seed())
         progress = self.options["progress"]
         return search_edges(types, self.x, noise, weights=self.weights, progress=progress)
