@@ -1,5 +1,9 @@
 """How much work goes in a chunk."""
 
+import functools
+
+import numpy as np
+
 CELLS = 2**21  # numbers in a chunk's widest array
 COST = 2**31  # multiply-adds in a chunk
 
@@ -18,3 +22,14 @@ def chunk_size(width: int, cost: int = 0) -> int:
     by_memory = CELLS // max(width, 1)
     by_time = COST // max(cost, 1)
     return max(min(by_memory, by_time), 1)
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Let one chunk's arrays take the memory that the last one's have freed.
+
+    glibc hands free memory back to the system once it exceeds twice the largest block that was ever
+    freed, counting blocks of up to 32 MB. Faulting it in again for each chunk can take as long as
+    the work. A block that is never written to costs nothing, with any allocator.
+    """
+    np.empty(31 * 2**20, np.uint8)

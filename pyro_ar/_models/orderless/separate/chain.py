@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._chunks import reuse_freed_memory
 from ...._scan import runtime
 from ...._tensors import log_mean
 from ...._variables import Uniforms
@@ -97,6 +98,7 @@ class SeparateChain(SeparateNetwork, OrderlessChain):
 
     def _known_terms(self, x: Tensor, in_order: bool) -> Tensor:
         """Complete rows go apart, since they share the Gaussian's factorisation."""
+        reuse_freed_memory()
         terms = torch.zeros_like(x)
         known = ~x.isnan()
         complete = known.all(-1)

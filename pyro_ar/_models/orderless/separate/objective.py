@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ...._chunks import chunk_size
+from ...._chunks import chunk_size, reuse_freed_memory
 from ...._evidence import Cells
 from ...._tensors import constant, mapped
 from ...._variables import Noise
@@ -129,6 +129,7 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
 
     def prepared(self, batches: Iterable[Batch], noise: Noise, held_out: bool) -> Iterator[Batch]:
         """A cell with a range is drawn by the weights, so its batch has to wait for its step."""
+        reuse_freed_memory()
         chain = self.reader().rounded()
         for group in in_groups(batches, 1 if held_out else chunk_size(chain.column_width)):
             cells = group[0].cells
