@@ -172,3 +172,19 @@ def test_ctrl_c_in_a_refit_leaves_the_guide_and_the_module_usable(monkeypatch):
         ar.fit_guide(model, guide, steps=5, progress=False)
     assert all(parameter.requires_grad for parameter in prior.parameters())
     assert_close(guide.median()["z"], y, atol=0.06, rtol=0)
+
+
+def test_a_prior_behind_an_encoder_of_covariates_finds_its_units():
+    x = torch.randn(100, 3)
+    y = 900 + 50 * torch.randn(100, 1)
+    inner = ar.RNADEModule(1, hidden=4, components=1, context_features=2)
+    prior = torch.nn.Sequential(torch.nn.Linear(3, 2), inner)
+
+    def model():
+        with pyro.plate("rows", 100):
+            z = pyro.sample("z", ar.register("prior", prior)(x))
+            pyro.sample("y", dist.Normal(z, 5.0).to_event(1), obs=y)
+
+    ar.fit_guide(model, ar.AutoNADE(model), steps=5, progress=False)
+    drawn = prior(x).sample((40,))
+    assert_close((drawn.mean(), drawn.std()), (y.mean(), y.std()), atol=8, rtol=0)

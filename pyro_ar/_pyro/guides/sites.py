@@ -187,11 +187,7 @@ class SiteLayout:
     def __init__(self, sites: Sequence[Site]) -> None:
         self.sites = {site.name: site for site in sites}
         self.variables = [variable for site in sites for variable in site.variables]
-        ends = itertools.accumulate(len(site.variables) for site in sites)
-        self.columns = {
-            site.name: slice(end - len(site.variables), end)
-            for site, end in zip(sites, ends, strict=True)
-        }
+        self.columns = side_by_side(sites)
         # A site whose parameters are plain numbers is on the CPU, wherever the others are.
         devices = [site.device for site in sites if site.device.type != "cpu"]
         self.device = devices[0] if devices else torch.device("cpu")
@@ -212,6 +208,13 @@ class SiteLayout:
         """The rows (N, D) of N values of each site, with any outer dimensions."""
         rows = torch.cat([site.cells(values[site.name]).to(self.device) for site, _ in self], -1)
         return rows if rows.is_floating_point() else rows.to(torch.get_default_dtype())
+
+
+def side_by_side(sites: Sequence[Any]) -> dict[str, slice]:
+    """Where the ``variables`` of each site lie in a row of them all."""
+    ends = itertools.accumulate(len(site.variables) for site in sites)
+    pairs = zip(sites, ends, strict=True)
+    return {site.name: slice(end - len(site.variables), end) for site, end in pairs}
 
 
 def is_padded(message: Any) -> bool:

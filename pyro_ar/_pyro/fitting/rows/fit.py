@@ -7,9 +7,10 @@ from typing import Any
 import pyro
 import torch
 from pyro.infer.autoguide import AutoGuide, init_to_sample
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ...._models.module import AutoregressiveModule
 from ...batching import Tensors
 from ...guides.auto_nade import AutoNADE, drawing_by_rows
 from ...guides.prior_traces import prior_trace
@@ -17,7 +18,7 @@ from ...guides.rows.finding import find_rows
 from ...guides.rows.model import RowModel
 from ...guides.rows.particles import RowSampler
 from ...guides.rows.posterior import doubt_about_rows, draw_rows
-from ...handlers import sample_sites, seeded
+from ...handlers import Program, sample_sites, seeded
 from ..draws import Trained
 from ..svi import Problem
 from .marginal import fit_globals
@@ -100,14 +101,23 @@ def _is_amortised(problem: Problem) -> bool:
 
 
 def _penalised(problem: Problem, trainable: Trainable) -> Problem:
-    """The same problem, with the penalty of any modules in its training steps."""
+    if not trainable.models:
+        return problem
+    return problem._replace(model=_Penalised(problem.model, trainable.models))
 
-    def model(*args: Any) -> Any:
-        for number, module in enumerate(trainable.models if torch.is_grad_enabled() else ()):
-            pyro.factor(f"_penalty_{number}", module.log_prior())
-        return problem.model(*args)
 
-    return problem._replace(model=model) if trainable.models else problem
+class _Penalised(nn.Module):
+    """A model with its modules' penalty in each training step. It keeps a module's parameters."""
+
+    def __init__(self, model: Program, modules: list[AutoregressiveModule]) -> None:
+        super().__init__()
+        self.model = model
+        self.penalised = modules
+
+    def forward(self, *args: Any) -> Any:
+        if torch.is_grad_enabled():
+            pyro.factor("_penalty", torch.stack([own.log_prior() for own in self.penalised]).sum())
+        return self.model(*args)
 
 
 def _validate(settling: Settling) -> None:

@@ -38,7 +38,7 @@ class Trainable(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A module's context, and some rows that its distribution then scored."""
+    """A module's context or a layer's input, and any rows that the module's distribution scored."""
 
     context: Tensor | None
     rows: Tensor
@@ -71,9 +71,11 @@ def calls_to_modules() -> Iterator[dict[nn.Module, list[Call]]]:
         if threading.get_ident() != thread:
             return
         calls = called.setdefault(module, [])
+        context = context_among(args, kwargs)
         if isinstance(module, AutoregressiveModule):
-            context = context_among(args, kwargs)
             watch(output, lambda rows: calls.append(Call(context, rows)))
+        else:
+            calls.append(Call(context, torch.empty(0)))
 
     with nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
         yield called

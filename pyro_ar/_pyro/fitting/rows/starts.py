@@ -8,13 +8,12 @@ starts from draws of the latents' posterior.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...._models.module import AutoregressiveModule, internals
 from ...._models.nade import NADEModule
 from ...._models.series import SeriesModule
-from ...guides.rows.model import RowModel
-from .modules import Call, Trainable, calls_to_modules
+from .modules import Call, Trainable, calls_to_modules, frozen
 from .settling import PARTICLES, Settling
 
 GATHERED = 0.3  # the share of their distances that a prior's components start at
@@ -24,14 +23,17 @@ MOST_ROWS = 2**17  # that a start looks at
 def start_modules(settling: Settling, trainable: Trainable) -> None:
     """Start each untouched module."""
     untouched = [module for module in trainable.models if internals(module).is_fresh()]
-    calls = _calls(settling, untouched)
+    if not untouched:
+        return
+    calls = _calls(settling, trainable)
     priors = [m for m in untouched if any(call.rows.requires_grad for call in calls[m])]
+    # What feeds another network has no units of its own, and keeps those that it has.
+    if any(_reads_latents(own) for module, own in calls.items() if module not in priors):
+        priors = []
     for module in untouched:
         if module not in priors:
             _initialize(module, calls[module])
-    # What feeds another untrained network has no units of its own, and keeps those that it has.
-    is_free = bool(trainable.layers) or any(map(_has_latent_context, calls.values()))
-    if not priors or is_free:
+    if not priors:
         return
 
     units = [_Units(module, calls[module]) for module in priors]
@@ -46,7 +48,7 @@ def start_modules(settling: Settling, trainable: Trainable) -> None:
     finally:
         with torch.no_grad():
             refresh()
-    calls = _calls(settling, priors)
+    calls = _calls(settling, trainable)
     for module in priors:
         _initialize(module, calls[module])
         if isinstance(module, NADEModule) and module.output_bias.requires_grad:
@@ -81,22 +83,20 @@ class _Units:
         self.module.scale = self.log_scale.where(self.scaled, 0).exp()
 
 
-def _has_latent_context(calls: list[Call]) -> bool:
+def _reads_latents(calls: list[Call]) -> bool:
     return any(call.context is not None and call.context.requires_grad for call in calls)
 
 
-def _calls(
-    settling: Settling, modules: list[AutoregressiveModule]
-) -> dict[AutoregressiveModule, list[Call]]:
-    """What each module scores, with a draw of each row's latents. Those require gradients."""
-    model: RowModel = settling.model
-    found: dict[AutoregressiveModule, list[Call]] = {module: [] for module in modules}
+def _calls(settling: Settling, trainable: Trainable) -> dict[nn.Module, list[Call]]:
+    """What each network sees under a draw of each row's latents. Only those require gradients."""
+    model = settling.model
+    found: dict[nn.Module, list[Call]] = {m: [] for m in [*trainable.models, *trainable.layers]}
     batches = model.batches(torch.randperm(model.size, device=model.like.device))
-    for batch in batches[: max(MOST_ROWS // model.batch_size, 1)] if modules else ():
+    for batch in batches[: max(MOST_ROWS // model.batch_size, 1)]:
         cells = settling.sampler.draw(settling.point, batch, PARTICLES).resampled(1)[0]
-        with calls_to_modules() as called, torch.enable_grad():
+        with calls_to_modules() as called, frozen(trainable.weights), torch.enable_grad():
             model.visit(settling.point, batch.rows, cells.requires_grad_())
-        for module in modules:
+        for module in found:
             found[module] += called.get(module, [])
     return found
 

@@ -16,7 +16,8 @@ from ...handlers import Run, plate_nesting, sample_sites, seeded
 from ..prior import InitFunction
 from ..prior_traces import prior_trace, trace_prior
 from ..sites import SiteLayout
-from .model import RowModel, Subsampled
+from .model import RowModel
+from .runs import Subsampled
 from .sites import RowSite
 
 NOISE = 0.25  # of the differences between rows, by which an estimated score may err

@@ -4,6 +4,7 @@ Some of the particles come from the model's own prior, which bounds the weights 
 proposal is wrong (defensive sampling; Hesterberg, 1995). A few labels are simply enumerated.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -13,11 +14,11 @@ from torch import Tensor
 from ...._inference.particles.effective_size import effective_count
 from ...._tensors import log_mean, precise
 from ...._variables import Noise
-from ...._variables.schema import unravel
 from ...batching import Tensors, map_particles
-from .model import Anchor, RowBatch, RowModel, terms_key
+from .model import RowBatch, RowModel
 from .newton import newton_step
 from .proposals import RowProposals
+from .runs import Anchor, terms_key
 
 DEFENSIVE = 0.25  # the share of the particles that come from the prior
 ENUMERATED = 64  # the most joint values of a row's labels that are listed, not drawn
@@ -78,10 +79,8 @@ class RowSampler:
         self.listed: Tensor | None = None
         states = self.proposals.states
         if not len(self.proposals.numbers) and math.prod(states.tolist()) <= ENUMERATED:
-            numbers = torch.arange(math.prod(states.tolist()), device=states.device)
-            self.listed = (unravel(numbers, states) if len(states) else numbers[:, None][:, :0]).to(
-                model.like
-            )
+            values = list(itertools.product(*map(range, states.tolist())))
+            self.listed = model.like.new_tensor(values).reshape(len(values), len(states))
 
     def start(self, count: int) -> None:
         """Start every row's proposal at its prior."""
