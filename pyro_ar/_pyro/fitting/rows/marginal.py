@@ -79,7 +79,8 @@ class Marginal:
         point = self.point.clone().requires_grad_()
         point.grad = torch.zeros_like(point)
         terms = [(own, (own.log_likelihood - pooled).exp() / count) for own in sets]
-        for own, share in [*terms, (fixed, -1.0)] if len(self.smooth) else ():
+        terms.append((fixed, -torch.ones_like(pooled)))
+        for own, share in terms if len(self.smooth) else ():
             log_likelihood, _ = self.sampler.reweigh(own, point)
             total = (share * log_likelihood)[own.served].sum()
             if total.requires_grad:
