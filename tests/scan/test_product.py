@@ -53,7 +53,8 @@ def test_tasks_share_the_work(monkeypatch):
         return out, torch.autograd.grad(out.square().sum(), (weight, x))
 
     alone = results()
-    monkeypatch.setattr("pyro_ar._scan.kernels.threads.tasks_for", lambda *_: 2)
+    monkeypatch.setattr("pyro_ar._scan.kernels.threads.tasks_for", lambda *_: 5)
+    monkeypatch.setattr("pyro_ar._scan.kernels.threads._numba_threads_are_safe", lambda: False)
     assert_close(results(), alone, atol=0, rtol=0)
 
 
