@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...._models.module import internals
+from ...._models.nade import NADEModule
 from ...._models.objective import Objective
 from ...._tensors import precise
 from ...._training.encoders import EncoderObjective
@@ -89,6 +90,11 @@ class MarginalLikelihood:
             for objective, settings in zip(self.objectives, own_settings, strict=True)
             for weight in weights_of(objective, settings, len(self.train))
         ]
+        self.under_noise = [
+            (objective.module, settings.l1)
+            for objective, settings in zip(self.objectives, own_settings, strict=True)
+            if model.sites and isinstance(objective.module, NADEModule)
+        ]
         # A step of 1 is about a deviation of what one row alone would say of the global latents.
         self.start = settling.gaussian
         self.shift = torch.zeros_like(self.start.mean, requires_grad=True)
@@ -139,6 +145,7 @@ class MarginalLikelihood:
 
         rows = len(self.train)
         log_prior = sum(objective.log_prior(rows) for objective in self.objectives)
+        log_prior += sum(l1 * _shift_discount(nade) for nade, l1 in self.under_noise)
         rest = scores["rest"][0]
         objective = compressed(losses, self.level, SOFTNESS).mean() - (rest + log_prior) / rows
         self.losses.append(float((losses.mean() * self.model.size - rest).detach()))
@@ -167,3 +174,20 @@ class MarginalLikelihood:
     def _settings(self, objective: Objective) -> Settings:
         rows = len(self.train)
         return candidates({}, objective.defaults(rows), rows, validated=False)[0]
+
+
+def _shift_discount(nade: NADEModule) -> Tensor | float:
+    """What to take off the L1 norm, so that a shift of all a mixture's components counts once.
+
+    Counted for each of them, a curve costs more than a wider spread, and under noise the data can
+    hardly tell those apart.
+    """
+    discount: Tensor | float = 0.0
+    outputs = [variable.outputs for variable in nade.variables]
+    for weight in (nade.output_weight, nade.direct_weight):
+        parts = [] if weight is None else zip(nade.variables, weight.split(outputs), strict=True)
+        for locations in (own[variable.regressed] for variable, own in parts if variable.scaled):
+            shift = locations.mean(0)
+            pooled = shift.abs().sum() + (locations - shift).abs().sum()
+            discount = discount + locations.abs().sum() - pooled
+    return discount
