@@ -448,7 +448,8 @@ def test_the_three_methods_agree_and_keep_the_fused_kernel(vectorize):
         losses.append(method(model, guide))
     assert losses[0] == losses[2] == pytest.approx(losses[1].item())
     params = sorted(pyro.get_param_store().named_parameters())
-    torch.testing.assert_close(torch.cat([p.grad.flatten() for _, p in params]), expected)
+    trained = [(name, p) for name, p in params if p.grad is not None]  # not the scales
+    torch.testing.assert_close(torch.cat([p.grad.flatten() for _, p in trained]), expected)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Description:
         spread: The distance that counts as far from the range.
         components: The number of mixture components on each of the two scales.
         width: The probability of a rounded value is divided by this, to give its score.
-        widths: The same for each spike, if any differs.
+        widths: The same for each spike.
         unit: The length, in the user's units, per which a density is measured.
     """
 
