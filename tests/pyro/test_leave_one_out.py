@@ -448,8 +448,8 @@ def test_the_three_methods_agree_and_keep_the_fused_kernel(vectorize):
         losses.append(method(model, guide))
     assert losses[0] == losses[2] == pytest.approx(losses[1].item())
     params = sorted(pyro.get_param_store().named_parameters())
-    trained = [(name, p) for name, p in params if p.grad is not None]  # not the scales
-    torch.testing.assert_close(torch.cat([p.grad.flatten() for _, p in trained]), expected)
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for _, p in params]  # as of scales
+    torch.testing.assert_close(torch.cat([grad.flatten() for grad in grads]), expected)
 
 
 @pytest.mark.parametrize(
