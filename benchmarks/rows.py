@@ -19,6 +19,7 @@ import pyro_ar as ar
 
 SEEDS = range(3)
 EM_STEPS = 200
+DRAWS = 2000
 NUTS_DRAWS = 600
 NUTS_WARM_UP = 150
 
@@ -142,7 +143,7 @@ def regression() -> None:
     for seed in SEEDS:
         pyro.set_rng_seed(seed)
         result, fitting = cpu_timed(fitted, model)
-        draws, sampling = cpu_timed(result.sample, NUTS_DRAWS)
+        draws, sampling = cpu_timed(result.sample, DRAWS)
         shifts = (coefficients(draws).mean(0) - reference.mean(0)) / reference.std(0)
         ratios = coefficients(draws).std(0) / reference.std(0)
         results.append(
