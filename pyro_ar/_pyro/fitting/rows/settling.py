@@ -14,7 +14,7 @@ from ...._tensors import precise
 from ...._training.loop import snapshot
 from ...guides.rows.newton import Gaussians, newton_step
 from ...guides.rows.particles import RowParticles, RowSampler
-from ...guides.rows.proposals import NORMAL_MAD
+from ...guides.rows.proposals import median_and_spread
 
 PARTICLES = 32
 MOST_PASSES = 400
@@ -48,7 +48,7 @@ class Settling:
         self.discrete = is_discrete.nonzero()[:, 0]
         self.smooth = (~is_discrete).nonzero()[:, 0]
         self.point = sampler.centre
-        spread = (model.starts - self.point).abs().median(0).values / NORMAL_MAD
+        _, spread = median_and_spread(model.starts)
         factor = START_WIDTH * precise(spread[None, self.smooth]).diag_embed()
         self.gaussian = Gaussians(precise(self.point[None, self.smooth]), factor)
         sampler.start(PARTICLES)

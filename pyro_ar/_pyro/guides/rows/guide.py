@@ -16,8 +16,7 @@ from ...handlers import seeded
 from .. import store
 from .model import RowBatch
 from .particles import RowSampler
-from .posterior import draw_batch, draws_by_batch
-from .sites import RowSite
+from .posterior import Summary, draw_batch, draw_rows
 
 SUMMARY_DRAWS = 1000  # behind a median or a quantile; fewer than for the global latents
 
@@ -65,16 +64,10 @@ class RowGuide(nn.Module):
                 results[name] = pyro.sample(name, share(value, own, len(site.site.event_shape)))
         return results
 
-    def summary(self, points: Tensor, of: Callable[[RowSite, Tensor], Tensor]) -> Tensors:
+    def summary(self, points: Tensor, of: Summary) -> Tensors:
         """A function of each site's draws (S, *shape), which are the same on every call."""
-        sites = self.sampler.model.sites
-        like = self.sampler.model.like
         with seeded(0):
-            parts = [
-                {name: of(sites[name], own) for name, own in values.items()}
-                for values in draws_by_batch(self.sampler, points[:SUMMARY_DRAWS].to(like))
-            ]
-        return {k: torch.cat([part[k] for part in parts], sites[k].value_axis) for k in sites}
+            return draw_rows(self.sampler, points[:SUMMARY_DRAWS].to(self.sampler.model.like), of)
 
     def synchronize(self, prefix: str) -> None:
         """Copy proposals that were loaded into Pyro's store, and put these there if it has none."""

@@ -55,7 +55,7 @@ class RowParticles(NamedTuple):
     @property
     def effective(self) -> Tensor:
         """How many particles (n,) count in each row."""
-        return effective_count(self.log_weights).nan_to_num(0)
+        return effective_count(self.log_weights)
 
     def resampled(self, count: int) -> Tensor:
         """Cells (count, n, D) from each row's posterior, in a random order."""

@@ -1,7 +1,7 @@
 """Draws of the rows' latents given the global ones, by sampling-importance-resampling."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from ...._tensors import log_mean, pick
 from ...batching import Tensors, joined, map_particles
 from .model import RowBatch
 from .particles import RowParticles, RowSampler
+from .proposals import stratified
+from .sites import RowSite
 
 PARTICLES = 64
 MOST_PARTICLES = 512
@@ -18,6 +20,8 @@ EFFECTIVE = 16  # particles that nearly every row should have: the bias is about
 LEAST_EFFECTIVE = 3  # with fewer, even of the most particles, a row is in doubt
 DRAWS = 32  # that share one set of particles
 NAMED = 8  # the most rows in a warning
+
+Summary = Callable[[RowSite, Tensor], Tensor]  # of a site's draws (S, *shape)
 
 
 class RowDraws(NamedTuple):
@@ -45,22 +49,21 @@ def draw_batch(sampler: RowSampler, points: Tensor, batch: RowBatch) -> RowDraws
     return RowDraws(values, log_density)
 
 
-def draw_rows(sampler: RowSampler, points: Tensor) -> Tensors:
-    """The sites' values (S, *shape) over the whole plate, under global latents (S, G)."""
-    parts = list(draws_by_batch(sampler, points))
-    sites = sampler.model.sites
-    return {
-        name: torch.cat([part[name] for part in parts], sites[name].value_axis) for name in sites
-    }
+def draw_rows(
+    sampler: RowSampler, points: Tensor, summary: Summary = lambda site, draws: draws
+) -> Tensors:
+    """The sites' values (S, *shape) over the whole plate, under global latents (S, G).
 
-
-def draws_by_batch(sampler: RowSampler, points: Tensor) -> Iterator[Tensors]:
-    """The same for one run's rows after another."""
+    A ``summary`` takes the place of each batch's draws, so that they need not all be held.
+    """
     sites = sampler.model.sites
+    parts: dict[str, list[Tensor]] = {name: [] for name in sites}
     for batch in sampler.model.batches():
-        values = draw_batch(sampler, points, batch).values
         count = int(batch.counted.sum())
-        yield {name: own.narrow(sites[name].value_axis, 0, count) for name, own in values.items()}
+        for name, draws in draw_batch(sampler, points, batch).values.items():
+            site = sites[name]
+            parts[name].append(summary(site, draws.narrow(site.value_axis, 0, count)))
+    return {name: torch.cat(own, sites[name].value_axis) for name, own in parts.items()}
 
 
 @torch.no_grad()
@@ -112,9 +115,7 @@ def _resampled(sampler: RowSampler, particles: RowParticles, points: Tensor) -> 
         values = {name: site.chosen(scores[site.key], chosen) for name, site in model.sites.items()}
         return values | {"": scores["report"].gather(0, chosen[None])[0] - log_mean(log_weights)}
 
-    # Each row's draws are spread evenly over its particles, in an order of its own.
-    keys = torch.rand_like(particles.log_weights[0].expand(len(points), -1))
-    levels = (keys.argsort(0) + torch.rand_like(keys)) / len(points)
+    levels = stratified(len(points), particles.log_weights[0])
     return map_particles(choose, {"point": points, "level": levels}, sampler.width(particles))
 
 

@@ -65,8 +65,7 @@ class RowProposals:
     def start(self, index: Tensor, cells: Tensor) -> None:
         """Give some rows the centre and the spread of draws (K, n, D) from their prior."""
         numbers = precise(cells[..., self.numbers]).nan_to_num(0)
-        median = numbers.median(0).values
-        spread = (numbers - median).abs().median(0).values / NORMAL_MAD
+        median, spread = median_and_spread(numbers)
         self.keep(index, Gaussians(median, spread.where(spread > 0, 1).diag_embed()))
         self.state["shares"][index] = (self._one_hot(cells).mean(0) + self.uniform) / 2
 
@@ -81,8 +80,7 @@ class RowProposals:
 
     def draw_labels(self, index: Tensor, count: int) -> Tensor:
         shares = self._shares(index)
-        keys = torch.rand_like(shares[..., 0].expand(count, -1, -1))
-        return pick(shares.log(), (keys.argsort(0) + torch.rand_like(keys)) / count)
+        return pick(shares.log(), stratified(count, shares[..., 0]))
 
     def joined(self, numbers: Tensor, labels: Tensor) -> Tensor:
         """Cells (K, n, D)."""
@@ -107,7 +105,7 @@ class RowProposals:
         """Move towards weighted particles (K, n, D), no faster than their number can justify."""
         power = next_power(log_weights, torch.zeros_like(log_weights[0]), KEPT)
         weights = (log_weights * power).softmax(0).nan_to_num(0)
-        effective = effective_count(weights.log()).nan_to_num(0)
+        effective = effective_count(weights.log())
 
         def rate(unknowns: Tensor) -> Tensor:
             return (effective / (effective + 2 * unknowns)).nan_to_num(0).clamp(max=FASTEST)
@@ -137,3 +135,15 @@ class RowProposals:
 
     def _one_hot(self, cells: Tensor) -> Tensor:
         return F.one_hot(cells[..., self.labels].long(), self.uniform.shape[-1]).to(self.like)
+
+
+def median_and_spread(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Those (...) of draws (K, ...). The spread is a deviation that heavy tails leave alone."""
+    median = draws.median(0).values
+    return median, (draws - median).abs().median(0).values / NORMAL_MAD
+
+
+def stratified(count: int, like: Tensor) -> Tensor:
+    """Levels (count, ...): for each entry of ``like``, one in each stratum of [0, 1), shuffled."""
+    keys = torch.rand_like(like.expand(count, *like.shape))
+    return (keys.argsort(0) + torch.rand_like(keys)) / count
