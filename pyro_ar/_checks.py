@@ -112,34 +112,6 @@ def array(name: str, value: Any) -> Tensor:
     return tensor(name, value)
 
 
-def weights(value: Any, rows: int, labels: Sequence[str]) -> Tensor:
-    """Weights by row (N,) or by cell (N, D) as counts, in float64 on the CPU. Labels name columns.
-
-    Whole numbers are counts already. Any others are relative, and are scaled to add up to the
-    number of equal rows that would be as precise (Kish, 1965).
-    """
-    found = array("weights", value).detach().cpu().double()
-    if found.shape not in ((rows,), (rows, len(labels))):
-        raise ValueError(
-            f"weights must have shape ({rows},) or ({rows}, {len(labels)}), found "
-            f"{tuple(found.shape)}"
-        )
-    if len(wrong := (~(found.isfinite() & (found >= 0))).nonzero()):
-        index = wrong[0].tolist()
-        place = f"row {index[0]}" + "".join(f", {labels[column]}" for column in index[1:])
-        raise ValueError(
-            f"weights holds {float(found[tuple(index)]):.9g} in {place}, expected a finite number "
-            "of at least 0"
-        )
-    if rows and not found.any():
-        raise ValueError("weights is 0 everywhere, expected some above 0")
-    if (found == found.round()).all():
-        return found
-    relative = found / found.max()
-    by_row = relative.reshape(rows, -1).amax(1)
-    return relative * by_row.sum() / by_row.square().sum()
-
-
 def matrix_rows(name: str, matrix: Any) -> int:
     """The last size but one of a tensor that must have it."""
     if tensor(name, matrix).dim() < 2 or not matrix.shape[-2]:

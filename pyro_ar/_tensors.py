@@ -60,7 +60,7 @@ def mapped(function: Callable[[Tensor], Tensor], record: Any) -> Any:
 
 def thinned(rows: Tensor, most: int) -> Tensor:
     """At most so many of the rows, evenly spaced."""
-    return rows[:: math.ceil(len(rows) / most)]
+    return rows[:: math.ceil(len(rows) / most) or 1]
 
 
 def entry(values: Tensor, index: Tensor) -> Tensor:

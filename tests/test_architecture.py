@@ -21,6 +21,7 @@ LAYERS = [
     "_tensors",
     "_variables",
     "_evidence",
+    "_weights",
     "_scan",
     "_models",
     "_inference",

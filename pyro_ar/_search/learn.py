@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
+from .. import _weights
 from .._models.inputs import checked_rows
 from .._networks.graph import checked_graph
 from .._progress import shows_progress
@@ -48,7 +49,7 @@ def learn_edges(
         variables: Each node's name and type, in column order. There may be at most 300.
         data: Rows (N, D), with NaN for a hole.
         weights: How often each row (N,) or cell (N, D) counts, with 0 for a cell that an
-            experiment set. Whole numbers are counts. Any other weights are taken as relative.
+            experiment set. They are relative, but for whole numbers in a table of counts.
         required: ``(parent, child)`` pairs that the graph must have.
         forbidden: ``(parent, child)`` pairs that it must not have. The reverse stays allowed.
         max_parents: The most parents of one node; 6 by default.
@@ -90,7 +91,7 @@ def search_edges(
     """``learn_edges``, with its randomness handed in."""
     schema = checked_graph(variables, edges=()).schema
     x = _rows(schema, data)
-    counts = _counts(schema, weights, len(x))
+    counts = _counts(schema, weights, x)
     names = list(variables)
     musts = _edges("required", required, names)
     bans = _edges("forbidden", forbidden, names)
@@ -129,14 +130,14 @@ def _rows(schema: Schema, data: Any) -> np.ndarray:
     return x.numpy()
 
 
-def _counts(schema: Schema, weights: Any, rows: int) -> np.ndarray:
+def _counts(schema: Schema, weights: Any, x: np.ndarray) -> np.ndarray:
     """How many observations each cell (N, D) stands for."""
-    shape = rows, len(schema)
     if weights is None:
-        return np.ones(shape)
-    labels = [schema.label(column) for column in range(len(schema))]
-    counts = checks.weights(weights, rows, labels).numpy()
-    return np.broadcast_to(counts.reshape(rows, -1), shape)
+        return np.ones(x.shape)
+    given = _weights.checked(weights, len(x), schema)
+    rows = _weights.by_row(given).nonzero()[:, 0]
+    counts = _weights.as_counts(given, rows, lambda index: torch.from_numpy(x)[index])
+    return np.broadcast_to(counts.numpy().reshape(len(x), -1), x.shape)
 
 
 def _repeated_by_counts(x: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

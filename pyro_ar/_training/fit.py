@@ -66,9 +66,10 @@ def fit(
             and the manual's page on sequences has its defaults.
         context: (N, C), if the module takes one. An encoder's may have any shape (N, ...). Each
             sequence has its own, (C,) or (T_i, C).
-        weights: (N,), where a weight of 2 counts a row twice; or (N, D), with 0 for a cell that an
-            experiment set, which then informs the later cells but is not scored itself. Whole
-            numbers are counts, and any other weights are relative.
+        weights: (N,), where a weight of 2 counts twice a weight of 1; or (N, D), with 0 for a cell
+            that an experiment set, which then informs the later cells but is not scored itself.
+            They are relative, but for whole numbers in a table of counts, whose rows are distinct
+            patterns of discrete cells.
         validation: A fraction to hold out, rows, ``(rows, context)``, a ``DataLoader``, or None
             to run every epoch. Each of an orderless NADE's ``members`` holds out another fraction.
         epochs: The most passes over the data. By default 500, or as many as make 100,000 steps. For

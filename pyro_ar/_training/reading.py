@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .. import _checks as checks
 from .._evidence import Cells, Evidence
-from .._models.inputs import checked_rows
 from .._models.module import DensityModule, Sample, internals
 from .._models.objective import Batch
 from .._tensors import thinned
@@ -19,8 +18,6 @@ from .encoders import fixed_features
 from .rows import Rows
 from .sources import Raw, RowFormat, source_of
 
-SAMPLE_CELLS = 2**24  # the most that initialisation looks at
-SAMPLE_ROWS = 2**17
 SPREAD_ROWS = 128  # enough to find the median and the lowest tenth of the losses
 
 
@@ -74,8 +71,7 @@ class RowReader:
 
 def _validate(rows: Rows) -> Kept:
     form = rows.form
-    width = form.schema.inputs + form.features
-    limit = min(SAMPLE_ROWS, max(SAMPLE_CELLS // width, 1024))
+    limit = form.sample_size
     noise = Noise(0)
     kept: list[Kept] = []
     count = 0
@@ -99,8 +95,7 @@ def _validate(rows: Rows) -> Kept:
 def _checked(rows: Rows, raw: Raw, index: Tensor | None) -> Tensor:
     """The rows (n, D), with a value from its range in each censored cell."""
     form = rows.form
-    known = raw.data.known if isinstance(raw.data, Evidence) else raw.data
-    x = checked_rows(rows.name, known, form.schema, form.like)
+    x = rows.checked_cells(raw)
     if not isinstance(raw.data, Evidence):
         rows.has_holes |= checks.has_nan(x)
         return x

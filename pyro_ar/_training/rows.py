@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _checks as checks
+from .. import _weights
 from .._chunks import chunk_size
 from .._evidence import Cells, Evidence, cells_of
+from .._models.inputs import checked_rows
 from .._models.objective import Batch
+from .._tensors import thinned
 from .._variables import Noise
 from .process_group import ProcessGroup
 from .sources import Raw, RowFormat, Source
@@ -38,9 +41,10 @@ class Rows:
                     "weights cannot follow the rows of a DataLoader with an iterable dataset or a "
                     "custom sampler"
                 )
-            labels = [form.schema.label(column) for column in range(len(form.schema))]
-            self.weights = checks.weights(weights, source.length, labels)
-            self.index = self.index[self.row_weights(self.index) > 0]
+            given = _weights.checked(weights, source.length, form.schema)
+            self.index = self.index[_weights.by_row(given)[self.index] > 0]
+            some = thinned(self.index, form.sample_size)
+            self.weights = _weights.as_counts(given, some, self._patterns)
         self.count = 0 if self.index is None else len(self.index)  # validation counts a stream
         self.has_holes = False  # unknown cells without a range or a set
         self.has_regions = False
@@ -118,6 +122,11 @@ class Rows:
         for number, raw in enumerate(self.source.read(parts)):
             yield raw, None if parts is None else parts[number]
 
+    def checked_cells(self, raw: Raw) -> Tensor:
+        """The known cells (n, D) of some rows, if the module can take them."""
+        known = raw.data.known if isinstance(raw.data, Evidence) else raw.data
+        return checked_rows(self.name, known, self.form.schema, self.form.like)
+
     def batch(self, raw: Raw, index: Tensor | None) -> Batch:
         """Rows that have been checked, ready for the module."""
         like = self.form.like
@@ -142,7 +151,18 @@ class Rows:
         """Weights by cell are relative to their row's highest."""
         if self.weights is None:
             return torch.ones(len(index), dtype=torch.float64, device="cpu")
-        return self.weights[index] if self.weights.dim() == 1 else self.weights[index].amax(-1)
+        return _weights.by_row(self.weights[index])
+
+    def _patterns(self, index: Tensor) -> Tensor:
+        """All that is given (n, P) of some rows: their cells, ranges, sets and contexts."""
+        (raw,) = self.source.read([index])
+        x = self.checked_cells(raw)
+        parts = [x, self.form.checked_contexts(self.name, raw.context, x)]
+        if isinstance(raw.data, Evidence):
+            masks = [own for own in raw.data.allowed.values() if own.dim() > 1]
+            parts += [raw.data.low, raw.data.high, *masks]
+        given = [part.detach().cpu().double() for part in parts if part is not None]
+        return torch.cat([part.reshape(len(x), -1) for part in given], -1)
 
     def _shared(self, shares: Tensor) -> Self:
         """The rows of which some member has a share."""

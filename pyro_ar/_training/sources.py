@@ -15,6 +15,8 @@ from .._evidence import Evidence
 from .._models.inputs import checked_contexts, require_context
 from .._variables import Noise, Schema
 
+SAMPLE_CELLS = 2**24  # the most that are held at once, to stand for all the data
+SAMPLE_ROWS = 2**17
 LOADER_OPTIONS = (
     "collate_fn",
     "num_workers",
@@ -33,6 +35,11 @@ class RowFormat:
         self.context_shape = context_shape  # of one row's context, if there is to be one
         self.features = math.prod(context_shape) if context_shape is not None else 0
         self.width = max(schema.outputs, self.features)  # the numbers that a row takes
+
+    @property
+    def sample_size(self) -> int:
+        """How many rows may stand for all the data."""
+        return min(SAMPLE_ROWS, max(SAMPLE_CELLS // (self.schema.inputs + self.features), 1024))
 
     def require_context(self, context: Any) -> None:
         require_context(context, self.features)

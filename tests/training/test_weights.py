@@ -10,6 +10,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import pyro_ar as ar
+from pyro_ar._training.rows import Rows
+from pyro_ar._training.sources import RowFormat, source_of
+from pyro_ar._variables import Noise, Schema
 
 from ..samples import hide
 
@@ -79,3 +82,60 @@ def test_a_cell_that_an_experiment_set_informs_its_children_but_not_itself(make)
 def test_bad_weights(message, weights):
     with pytest.raises(ValueError, match=message):
         ar.fit(network(), torch.zeros(9, 2), weights=weights)
+
+
+def observations(data, weights, context=None):
+    """How many rows ``fit`` takes some weighted ones for."""
+    schema = Schema.of(
+        [ar.Real()] * (data.dataset if isinstance(data, DataLoader) else data).shape[1]
+    )
+    form = RowFormat(schema, torch.empty(0), None if context is None else context.shape[1:])
+    source = source_of("data", form, data, context, Noise(0))
+    return Rows("data", form, source, weights).effective_count
+
+
+def grid(*sizes):
+    return torch.cartesian_prod(*map(torch.arange, sizes)).float()
+
+
+TABLES_OF_COUNTS = {
+    "labels": lambda: (grid(2, 3), None),
+    "ages by region": lambda: (grid(90, 4), None),
+    "a histogram": lambda: (torch.arange(500.0)[:, None], None),
+    "copies of a coin": lambda: (torch.tensor([[0.0], [1.0]]).expand(2, 20), None),
+    "holes": lambda: (torch.tensor([[0, 0], [0, nan], [nan, 0]]), None),
+    "doses": lambda: (grid(5, 2) * torch.tensor([0.25, 1]), None),
+    "doses as a context": lambda: (grid(5, 2)[:, 1:], grid(5, 2)[:, :1] / 4),
+    "ranges": lambda: (ar.Evidence(torch.full((6, 1), nan), low=torch.arange(6.0)[:, None]), None),
+    "a loader": lambda: (DataLoader(grid(2, 3), batch_size=4), None),
+}
+SURVEYS = {
+    "measurements": lambda: (torch.randn(12, 2), None),
+    "repeated answers": lambda: (grid(2, 3).repeat(2, 1), None),
+    "repeated holes": lambda: (torch.tensor([[0, nan], [0, nan], [1, 1]]), None),
+    "many questions": lambda: (torch.randint(5, (300, 20)).float(), None),
+    "a measured context": lambda: (torch.randint(2, (300, 1)).float(), torch.randn(300, 1)),
+}
+
+
+@pytest.mark.parametrize("kind", [*TABLES_OF_COUNTS, *SURVEYS])
+def test_whole_weights_are_counts_only_in_a_table_of_counts(kind):
+    data, context = (TABLES_OF_COUNTS | SURVEYS)[kind]()
+    weights = torch.randint(20, 200, (len(getattr(data, "dataset", data)),)).double()
+    kish = weights.sum() ** 2 / weights.square().sum()
+    expected = weights.sum() if kind in TABLES_OF_COUNTS else kish
+    assert observations(data, weights, context) == pytest.approx(float(expected))
+    assert observations(data, weights + 0.01, context) == pytest.approx(float(kish), rel=1e-3)
+
+
+def test_sparse_counts_and_counts_by_experiment():
+    patterns, counts = (torch.rand(5000, 20) < 0.1).float().unique(dim=0, return_counts=True)
+    assert observations(patterns, counts) == pytest.approx(5000)
+    by_cell = torch.tensor([[30, 30]] * 4 + [[0, 20]] * 4)  # the same patterns, with a set by hand
+    assert observations(grid(2, 2).repeat(2, 1), by_cell) == pytest.approx(200)
+
+
+def test_survey_weights_join_no_independent_columns():
+    x = torch.randn(300, 5, generator=torch.Generator().manual_seed(0))
+    weights = np.random.default_rng(0).integers(20, 200, 300)
+    assert not ar.learn_edges(dict.fromkeys("abcde", ar.Real()), x, weights=weights, progress=False)
