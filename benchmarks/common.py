@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pooch
 import torch
+from PIL import Image
 from torch import Tensor
 
 SPLITS = ("train", "valid", "test")
@@ -43,6 +45,20 @@ class Data:
         with np.load(self.file("mnist/binarized_mnist.npz")) as arrays:
             return [torch.tensor(arrays[f"{split}_data"]).float() for split in SPLITS]
 
+    def patches(self) -> list[Tensor]:
+        """Training, validation and test patches of BSDS300, after Uria et al. (2013)."""
+        photographs: dict[str, list[np.ndarray]] = {"train": [], "test": []}
+        with tarfile.open(self.file("images/bsds300.tar")) as archive:
+            for name in sorted(name for name in archive.getnames() if name.endswith(".jpg")):
+                grey = Image.open(archive.extractfile(name)).convert("L")
+                photographs[Path(name).parent.name].append(np.asarray(grey))
+        rng = np.random.default_rng(0)
+        return [
+            _patches(photographs["train"][:180], 1_000_000, rng),
+            _patches(photographs["train"][180:], 50_000, rng),
+            _patches(photographs["test"], 250_000, rng),
+        ]
+
     def real(self, name: str) -> np.ndarray:
         """``red_wine``, ``white_wine`` or ``parkinsons``, with the RNADE paper's columns."""
         if name == "parkinsons":
@@ -62,6 +78,19 @@ class Data:
             )
         file = self.file(f"tables/winequality-{name.removesuffix('_wine')}.csv")
         return pd.read_csv(file, sep=";").drop(columns="quality").to_numpy()
+
+
+def _patches(images: list[np.ndarray], count: int, rng: np.random.Generator) -> Tensor:
+    """Random 8×8 patches, dequantised, without their mean and their last pixel: (count, 63)."""
+    found = []
+    for image, n in zip(
+        images, rng.multinomial(count, [1 / len(images)] * len(images)), strict=True
+    ):
+        windows = np.lib.stride_tricks.sliding_window_view(image, (8, 8))
+        top, left = (rng.integers(size, size=n) for size in windows.shape[:2])
+        pixels = (windows[top, left].reshape(n, 64) + rng.random((n, 64))) / 256
+        found.append((pixels - pixels.mean(1, keepdims=True))[:, :63].astype("float32"))
+    return torch.from_numpy(rng.permutation(np.concatenate(found)))
 
 
 def arguments(
