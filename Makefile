@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 FLOORS ?= .venv-floors
+NEWEST ?= .venv-newest
 # One thread a worker. glibc keeps freed memory, since taking it back at every step is slow.
 TESTING := OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=1000000000
 
-.PHONY: demo test slow-tests lint docs wheel floors
+.PHONY: demo test slow-tests lint docs wheel floors newest
 
 demo: $(READY)
 	$(BIN)/python examples/quickstart.py
@@ -41,6 +42,16 @@ $(FLOORS)/ready: pyproject.toml constraints-floors.txt
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/pip install -q $$(grep ^torch constraints-floors.txt) -e '.[dev]'
 	$(FLOORS)/bin/pip install -q -r constraints-floors.txt
+	touch $@
+
+# Run the tests on the newest version of everything, as in `make newest PYTHON=python3.15`.
+# Delete the environment to move on to later releases.
+newest: $(NEWEST)/ready
+	$(TESTING) $(NEWEST)/bin/pytest -q -n 2 --dist worksteal
+
+$(NEWEST)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install -q -e '.[dev]'
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

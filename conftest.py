@@ -22,5 +22,7 @@ def _fresh_state(doctest_namespace, request):
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     if isinstance(request.node, pytest.DoctestItem):
+        if "pgmpy" in request.node.name:
+            pytest.importorskip("pgmpy")
         tmp_path = request.getfixturevalue("tmp_path")
         doctest_namespace.update(ar=ar, pyro=pyro, torch=torch, tmp_path=tmp_path)

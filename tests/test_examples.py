@@ -114,6 +114,8 @@ def test_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code, comment, shown in BLOCK.findall(page.read_text()):
+        if "pgmpy" in code:
+            pytest.importorskip("pgmpy")
         exec(compile(code, page.name, "exec"), names)
         printed = capsys.readouterr().out
         if comment == "varies":
@@ -153,6 +155,8 @@ def test_an_example_is_held_to_each_of_its_figures():
 @pytest.mark.slow
 def test_example(example, tmp_path, monkeypatch, capsys):
     """It prints what docs/examples.md shows. A long one is run in full only if FULL_EXAMPLES=1."""
+    if "pgmpy" in example.read_text():
+        pytest.importorskip("pgmpy")
     reduced = "args.quick" in example.read_text() and os.environ.get("FULL_EXAMPLES") != "1"
     options = ["--quick"] if reduced else []
     monkeypatch.syspath_prepend(example.parent)

@@ -1,4 +1,4 @@
-"""Bayesian networks against pgmpy, brute force and closed forms."""
+"""Bayesian networks against brute force and closed forms."""
 
 import copy
 import functools
@@ -10,10 +10,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pgmpy.factors.discrete import TabularCPD
-from pgmpy.inference import VariableElimination
-from pgmpy.models import DiscreteBayesianNetwork
-from pgmpy.utils import get_example_model
 from pyro import infer, poutine
 from pyro.nn.module import PyroSample, to_pyro_module_
 from torch import nan
@@ -25,7 +21,6 @@ from pyro_ar._inference.exact import elimination
 from .. import reference
 from ..samples import gradients, hide, randomize
 
-example = functools.cache(get_example_model)
 B = ar.Binary()
 FINITE = {"d": ar.Nominal(3), "a": B, "b": ar.Integer(low=1, high=3, components=2), "c": B}
 EDGES = [("a", "b"), ("a", "c"), ("c", "d"), ("b", "d")]
@@ -37,38 +32,6 @@ def finite(kind, **options):
     return randomize(
         ar.BayesianNetworkModule(FINITE, EDGES, conditionals=conditionals, hidden=4, **options)
     )
-
-
-def pgmpy_marginal(model, node, row):
-    known = {
-        n: model.states[n][int(v)] for n, v in zip(model.nodes(), row, strict=True) if not v.isnan()
-    }
-    return torch.tensor(
-        VariableElimination(model).query([node], known, show_progress=False).values
-    ).float()
-
-
-@pytest.mark.parametrize("network", ["asia", "child", "alarm", "hepar2", "win95pts"])
-@pytest.mark.parametrize("intervene", [False, True])
-def test_marginals_equal_pgmpys(network, intervene):
-    model = example(network)
-    d, nodes = ar.BayesianNetworkModule.from_pgmpy(model)(), list(model.nodes())
-    if intervene:
-        node = next(n for n in nodes if model.get_parents(n) and model.get_children(n))
-        d, model = d.do({node: 1}), model.do([node])
-    evidence = hide(d.sample((3,)), 0.7)
-    p = ar.posterior(d, evidence, particles=0)
-    assert p.exact.all()
-    if intervene:
-        evidence[:, nodes.index(node)] = 1
-    for r, row in enumerate(evidence):
-        for column in row.isnan().nonzero()[:: 1 + len(nodes) // 10, 0].tolist():
-            assert_close(
-                p.probs(nodes[column])[r],
-                pgmpy_marginal(model, nodes[column], row),
-                atol=1e-5,
-                rtol=0,
-            )
 
 
 @given(st.data(), st.lists(st.integers(1, 3), min_size=1, max_size=6))
@@ -187,35 +150,6 @@ def test_real_nodes_are_exact_while_known_and_use_particles_otherwise():
         p.probs("k")[1], terms[:, 3030, :3].sum(-1).softmax(0)
     )  # the unknown leaf has no bearing
     assert_close(p.probs("k")[2], terms.sum(-1).logsumexp(-1).softmax(0), atol=0.02, rtol=0)
-
-
-def test_imported_zeros_are_impossible_and_survive_training():
-    model = example("asia")
-    module = ar.BayesianNetworkModule.from_pgmpy(model)
-    x, evidence = module().sample((300,)), torch.full((8,), nan)
-    evidence[module.names.index("lung")], evidence[module.names.index("either")] = 0, 1  # yes, no
-    before = module().log_prob(x)
-    ar.fit(module, hide(x, 0.2), epochs=2, lr=1e-4, weight_decay=1, progress=False)
-    assert_close(module().log_prob(x), before, atol=0.01, rtol=0)
-    p = ar.posterior(module(), evidence)
-    assert p.log_evidence == -math.inf and not p.mean.isnan().any()
-    with pytest.raises(ValueError, match="probability zero"):
-        p.sample()
-
-
-def test_import_follows_the_order_of_nodes_and_states():
-    model = DiscreteBayesianNetwork([("b", "child"), ("a", "child")])
-    table = np.random.default_rng(0).dirichlet([1, 1], 6).T
-    model.add_cpds(
-        TabularCPD("a", 3, [[0.2], [0.3], [0.5]]),
-        TabularCPD("b", 2, [[0.1], [0.9]]),
-        TabularCPD("child", 2, table, ["a", "b"], [3, 2]),
-    )
-    d = ar.BayesianNetworkModule.from_pgmpy(model)()
-    assert d.names == ("b", "child", "a")
-    assert d.log_prob(torch.tensor([0, 1, 2])).exp().item() == pytest.approx(
-        0.1 * 0.5 * table[1, 4], rel=1e-5
-    )
 
 
 def test_a_fitted_table_is_the_smoothed_counts():

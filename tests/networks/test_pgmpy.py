@@ -1,15 +1,89 @@
-"""to_pgmpy, checked by pgmpy itself."""
+"""from_pgmpy and to_pgmpy, and the answers of imported networks, checked by pgmpy itself."""
+
+import functools
+import math
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from pgmpy.factors.discrete import TabularCPD
-from pgmpy.models import DiscreteBayesianNetwork
+from torch import nan
+from torch.testing import assert_close
 
 import pyro_ar as ar
 
-from .test_networks import KINDS, example, finite
+from ..samples import hide
+from .test_networks import KINDS, finite
+
+pytest.importorskip("pgmpy")
+
+from pgmpy.factors.discrete import TabularCPD
+from pgmpy.inference import VariableElimination
+from pgmpy.models import DiscreteBayesianNetwork
+from pgmpy.utils import get_example_model
+
+example = functools.cache(get_example_model)
+
+
+def pgmpy_marginal(model, node, row):
+    known = {
+        n: model.states[n][int(v)] for n, v in zip(model.nodes(), row, strict=True) if not v.isnan()
+    }
+    return torch.tensor(
+        VariableElimination(model).query([node], known, show_progress=False).values
+    ).float()
+
+
+@pytest.mark.parametrize("network", ["asia", "child", "alarm", "hepar2", "win95pts"])
+@pytest.mark.parametrize("intervene", [False, True])
+def test_marginals_equal_pgmpys(network, intervene):
+    model = example(network)
+    d, nodes = ar.BayesianNetworkModule.from_pgmpy(model)(), list(model.nodes())
+    if intervene:
+        node = next(n for n in nodes if model.get_parents(n) and model.get_children(n))
+        d, model = d.do({node: 1}), model.do([node])
+    evidence = hide(d.sample((3,)), 0.7)
+    p = ar.posterior(d, evidence, particles=0)
+    assert p.exact.all()
+    if intervene:
+        evidence[:, nodes.index(node)] = 1
+    for r, row in enumerate(evidence):
+        for column in row.isnan().nonzero()[:: 1 + len(nodes) // 10, 0].tolist():
+            assert_close(
+                p.probs(nodes[column])[r],
+                pgmpy_marginal(model, nodes[column], row),
+                atol=1e-5,
+                rtol=0,
+            )
+
+
+def test_imported_zeros_are_impossible_and_survive_training():
+    model = example("asia")
+    module = ar.BayesianNetworkModule.from_pgmpy(model)
+    x, evidence = module().sample((300,)), torch.full((8,), nan)
+    evidence[module.names.index("lung")], evidence[module.names.index("either")] = 0, 1  # yes, no
+    before = module().log_prob(x)
+    ar.fit(module, hide(x, 0.2), epochs=2, lr=1e-4, weight_decay=1, progress=False)
+    assert_close(module().log_prob(x), before, atol=0.01, rtol=0)
+    p = ar.posterior(module(), evidence)
+    assert p.log_evidence == -math.inf and not p.mean.isnan().any()
+    with pytest.raises(ValueError, match="probability zero"):
+        p.sample()
+
+
+def test_import_follows_the_order_of_nodes_and_states():
+    model = DiscreteBayesianNetwork([("b", "child"), ("a", "child")])
+    table = np.random.default_rng(0).dirichlet([1, 1], 6).T
+    model.add_cpds(
+        TabularCPD("a", 3, [[0.2], [0.3], [0.5]]),
+        TabularCPD("b", 2, [[0.1], [0.9]]),
+        TabularCPD("child", 2, table, ["a", "b"], [3, 2]),
+    )
+    d = ar.BayesianNetworkModule.from_pgmpy(model)()
+    assert d.names == ("b", "child", "a")
+    assert d.log_prob(torch.tensor([0, 1, 2])).exp().item() == pytest.approx(
+        0.1 * 0.5 * table[1, 4], rel=1e-5
+    )
 
 
 def saved(module, folder):
