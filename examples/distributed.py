@@ -8,7 +8,6 @@ Every process passes the same data. `fit` joins the process group and shares out
 import os
 
 import shared
-import torch
 
 import pyro_ar as ar
 
@@ -19,5 +18,3 @@ ar.fit(nade, x)
 print(
     f"Rank {os.environ.get('RANK', 0)}: held-out log-likelihood {nade().log_prob(test).mean():.4f}"
 )
-if torch.distributed.is_initialized():
-    torch.distributed.destroy_process_group()

@@ -1,5 +1,7 @@
 """The processes that share one ``fit``: one alone, or several under ``torchrun``."""
 
+import atexit
+import importlib
 import os
 
 import torch
@@ -19,7 +21,7 @@ class ProcessGroup:
             return
         device = next(module.parameters()).device
         if not distributed.is_initialized():
-            distributed.init_process_group(_backends(device))
+            _join(device)
         self.rank = distributed.get_rank()
         self.size = distributed.get_world_size()
         serves_cpu = "cpu:" in distributed.get_backend_config()
@@ -69,6 +71,23 @@ class ProcessGroup:
         if self.size == 1:
             return loss
         return nn.parallel.DistributedDataParallel(loss, find_unused_parameters=True)
+
+
+def _join(device: torch.device) -> None:
+    """Start the default group, and see that its threads end before the interpreter does.
+
+    A thread of gloo's that frees a tensor while Python shuts down aborts the process.
+    """
+    # DistributedDataParallel would import this later, and its default arguments would then hold
+    # the group for good, so that destroying it would leave the threads running.
+    importlib.import_module("torch.distributed.nn")
+    distributed.init_process_group(_backends(device))
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def _backends(device: torch.device) -> str:

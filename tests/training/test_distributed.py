@@ -1,9 +1,11 @@
 """``fit`` on two gloo processes, on loopback, against one. This file is also their script."""
 
+import gc
 import os
 import socket
 import subprocess
 import sys
+import weakref
 from unittest.mock import Mock, call
 
 import pytest
@@ -108,8 +110,10 @@ def test_a_rank_takes_its_own_gpu_and_can_also_fit_on_the_cpu(
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     module = Mock(parameters=lambda: iter([Mock(device=torch.device(device))]))
+    monkeypatch.setattr(process_group, "atexit", at_exit := Mock())
 
     process_group.ProcessGroup(module)
+    at_exit.register.assert_called_once()
     distributed.init_process_group.assert_called_once_with("cpu:gloo,cuda:nccl")
     moves = [call(torch.device(expected))] if expected else []
     assert module.to.mock_calls == torch.cuda.set_device.mock_calls == moves
@@ -122,4 +126,7 @@ if __name__ == "__main__":
     with pytest.raises(ValueError, match="the same data"):
         ar.fit(ar.FVSBNModule(2), torch.full((10, 2), int(os.environ["RANK"])))
     torch.distributed.barrier()  # or older versions of gloo can hang as they shut down
+    group = weakref.ref(torch.distributed.group.WORLD)
     torch.distributed.destroy_process_group()
+    gc.collect()
+    assert group() is None, "its threads live on, and may abort the process as Python shuts down"
