@@ -135,7 +135,7 @@ def test_point_masses_count_and_copies_of_draws_do_not(copies):
         x = torch.stack([torch.randn(6000) * ~zero, torch.rand(6000) - zero.float()], -1)
         return x[torch.randint(6000, (12_000,))] if copies else x
 
-    found = neighbours.mutual_information(sample(), sample(), Noise(0))
+    found = neighbours.mutual_information(sample(), sample(), Noise(0), [ar.Real()] * 2)
     assert found == pytest.approx(math.log(2), abs=0.03)
 
 
@@ -143,3 +143,43 @@ def test_the_entropy_of_numbers_that_float32_rounds_coarsely():
     first, second = 1e6 + torch.randn(2, 10_000, 1)
     found = neighbours.entropy(first, second, Noise(0), ar.Real())
     assert found == pytest.approx(scipy.stats.norm.entropy(), abs=0.03)
+
+
+def labels_with(conditional, count):
+    """Draws (count, 2) of one of K equally likely labels, and of another from its row (K, L)."""
+    first = torch.randint(len(conditional), (count,))
+    return torch.stack([first, torch.multinomial(conditional[first], 1)[:, 0]], -1).double()
+
+
+@pytest.mark.parametrize("others, kept", [(4, 1), (4, 0.8), (4, 0), (100, 0.8), (100, 0)])
+def test_hundreds_of_labels_against_their_table(others, kept):
+    partner = torch.eye(others)[torch.randperm(500) % others]
+    conditional = kept * partner + (1 - kept) / others
+    truth = math.log(others) - torch.special.entr(conditional[0]).sum().item()
+    first, second = labels_with(conditional, 24_000).chunk(2)
+    types = [ar.Nominal(500), ar.Nominal(others)]
+    found = neighbours.mutual_information(first, second, Noise(0), types)
+    assert found == pytest.approx(truth, abs=0.06)
+
+
+@pytest.mark.parametrize("noise", [0.5, 100])
+def test_hundreds_of_labels_and_a_number(noise):
+    means = torch.special.ndtri((torch.randperm(500) + 0.5) / 500)
+    label = torch.randint(500, (20_000,))
+    x = torch.stack([label, means[label] + noise * torch.randn(20_000)], -1)
+    found = neighbours.mutual_information(*x.chunk(2), Noise(0), [ar.Nominal(500), ar.Real()])
+    assert found == pytest.approx(math.log(1 + noise**-2) / 2, abs=0.07)
+
+
+def test_an_inexact_posterior_with_hundreds_of_labels():
+    """An unknown level makes it inexact, but says nothing about the city or its region."""
+    variables = {"city": ar.Nominal(500), "region": ar.Nominal(4)}
+    variables |= {"level": ar.Real(), "reading": ar.Real()}
+    module = ar.BayesianNetworkModule(variables, [("city", "region"), ("level", "reading")])
+    for parameter in module.requires_grad_(False).parameters():
+        if parameter.numel() == 500 * 4:
+            parameter.normal_(std=10)
+    p = ar.posterior(module(), torch.tensor([[nan, nan, 0, 1], [nan, nan, nan, 1]]), particles=500)
+    exact, found = p.mutual_information(0, 1).tolist()
+    assert p.exact.tolist() == [True, False] and exact > 1
+    assert found == pytest.approx(exact, abs=0.05)

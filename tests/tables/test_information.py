@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_series_equal
+from scipy.special import entr
 
 import pyro_ar as ar
 
@@ -56,3 +57,13 @@ def test_nothing_left_to_learn_or_to_measure():
     with pytest.raises(ValueError, match="lvel"):
         table.information("lvel")
     assert table.information("level", table.sample().iloc[0].drop("level")).empty
+
+
+@pytest.mark.slow
+def test_hundreds_of_labels_tell_all_that_they_decide():
+    city = np.arange(3000) % 300
+    df = pd.DataFrame({"city": city, "region": np.random.default_rng(0).permutation(300)[city] % 4})
+    table = ar.TableDensity(edges=[("city", "region")], random_state=0).fit(df.map("k{}".format))
+    given_city = table.query("region", df[:300][["city"]].map("k{}".format))
+    truth = entr(given_city.mean()).sum() - entr(given_city).sum(axis=1).mean()
+    assert truth > 1 and table.information("region")["city"] == pytest.approx(truth, abs=0.04)

@@ -50,7 +50,10 @@ def mutual_information(mixture: MixturePosterior, a: int, b: int) -> Tensor:
         probs = _exact_probs(mixture, [a, b], exact)  # (N, Ka, Kb)
         apart = _summed_entropy(probs.sum(1)) + _summed_entropy(probs.sum(2))
         result = apart - _summed_entropy(probs.flatten(1))
-    estimate = _estimated(mixture, sorted([a, b]), wanted & ~exact, neighbours.mutual_information)
+    pair = sorted([a, b])
+    variables = [mixture.schema.variables[column] for column in pair]
+    estimator = functools.partial(neighbours.mutual_information, variables=variables)
+    estimate = _estimated(mixture, pair, wanted & ~exact, estimator)
     return estimate.where(~exact, result).clamp(min=0)
 
 
@@ -88,7 +91,8 @@ def _estimated(
 ) -> Tensor:
     """Apply an estimator to two independent samples of each of some ``rows`` (N,)."""
     result = mixture.shares.new_zeros(len(mixture))
-    count = min(max(2 * mixture.particles, MIN_DRAWS), MAX_DRAWS)
+    for_labels = neighbours.draws_for(mixture.schema.variables[column] for column in columns)
+    count = min(max(2 * mixture.particles, MIN_DRAWS, for_labels), MAX_DRAWS)
     noise = Noise(mixture.seed)
     for chunk in mixture.chunks(torch.nonzero(rows)[:, 0], count):
         first, second = (mixture.draw(chunk, count, noise, fresh=True) for _ in range(2))

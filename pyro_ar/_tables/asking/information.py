@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..._inference.answers.neighbours import mutual_information
+from ..._inference.answers.neighbours import draws_for, mutual_information
 from ..._variables import Noise
 from ..reading.layout import Layout
 from .answers import Answers
 from .questions import Question
 
 DRAWS = 5000  # in each of two samples, for an error of about 0.01 nats
+MAX_DRAWS = 50_000  # where there are many labels
 
 
 def information(
@@ -28,15 +29,19 @@ def information(
         )
     wanted[:, position] = False
     nats = np.full(wanted.shape, np.nan)
+    variables = layout.variables
+    count = min(max(DRAWS, draws_for(variables)), MAX_DRAWS)
     for row in np.flatnonzero(wanted.any(-1)):
         noise = Noise(0)  # so that the answer repeats, whichever rows are beside it
         own = Question(question.evidence[row : row + 1], None)
         first, second = (
-            torch.from_numpy(answers.sample(own, DRAWS, noise)[:, 0]) for _ in range(2)
+            torch.from_numpy(answers.sample(own, count, noise)[:, 0]) for _ in range(2)
         )
         for other in np.flatnonzero(wanted[row]).tolist():
             pair = sorted([position, other])
-            nats[row, other] = max(mutual_information(first[:, pair], second[:, pair], noise), 0)
+            types = [variables[k] for k in pair]
+            found = mutual_information(first[:, pair], second[:, pair], noise, types)
+            nats[row, other] = max(found, 0)
 
     names = pd.Index(layout.modelled)
     frame = pd.DataFrame(nats, question.index, names).iloc[:, np.arange(len(names)) != position]
