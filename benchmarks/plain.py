@@ -87,10 +87,14 @@ class Plain:
 class Made(torch.nn.Module):
     """``AutoRegressiveNN`` with one hidden layer and only the outputs that the density needs."""
 
-    def __init__(self, variable: Any, D: int, hidden: int, outputs: int) -> None:
+    def __init__(
+        self, variable: Any, D: int, hidden: int, outputs: int, skip: bool = False
+    ) -> None:
         super().__init__()
         self.variable, self.D = variable, D
-        self.network = AutoRegressiveNN(D, [hidden], [outputs], permutation=torch.arange(D))
+        self.network = AutoRegressiveNN(
+            D, [hidden], [outputs], permutation=torch.arange(D), skip_connections=skip
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x).view(len(x), -1, self.D).mT

@@ -174,9 +174,9 @@ def fit_mnist(train: Tensor, valid: Tensor, epochs: int) -> float:
     return min(result.validation_nll)
 
 
-def made_epochs(train: Tensor, valid: Tensor, lr: float) -> Iterator[float]:
+def made_epochs(train: Tensor, valid: Tensor, lr: float, skip: bool = False) -> Iterator[float]:
     """The held-out loss of a MADE after each epoch of fused Adam."""
-    made = Made(ar.Binary(), 784, 784, 1)
+    made = Made(ar.Binary(), 784, 784, 1, skip)
     optimizer = torch.optim.Adam(made.parameters(), lr=lr, fused=True)
     while True:
         for rows in torch.randperm(len(train)).split(128):
@@ -209,14 +209,27 @@ def epoch(data: Data) -> None:
 def whole_fit(data: Data) -> None:
     x = data.mnist()[0][:25_600]
 
-    def ours() -> None:
-        ar.fit(ar.NADEModule(784, hidden=500), x, epochs=1, batch_size=128, progress=False)
+    def ours(direct: bool) -> None:
+        module = ar.NADEModule(784, hidden=500, direct=direct)
+        ar.fit(module, x, epochs=1, batch_size=128, progress=False)
 
-    times = race(ours=ours, made=partial(next, made_epochs(x, x[:1], 1e-3)))
-    ratio = times["made"] / times["ours"]
-    print(
-        f"\nA whole one-epoch fit takes {times['ours']:.2f} s, and a MADE's epoch {ratio:.2f}× that"
+    times = race(
+        direct=partial(ours, True),
+        indirect=partial(ours, False),
+        skip=partial(next, made_epochs(x, x[:1], 1e-3, skip=True)),
+        plain=partial(next, made_epochs(x, x[:1], 1e-3)),
     )
+    rows = [
+        {
+            "NADE": nade,
+            "MADE": made,
+            "Ours": f"{times[nade]:.2f}",
+            "Theirs": f"{times[made]:.2f}",
+            "Ratio": f"{times[made] / times[nade]:.2f}×",
+        }
+        for nade, made in [("direct", "skip"), ("direct", "plain"), ("indirect", "plain")]
+    ]
+    show("Seconds for a whole one-epoch fit of 25,600 digits, and for a MADE's bare epoch", rows)
 
 
 def tables(data: Data) -> None:
