@@ -50,12 +50,12 @@ def predict(answers: Answers, x: np.ndarray, k: int, cells: np.ndarray) -> Predi
     if column.variable.scaled:
         start, bins = _bins(cells, MAX_NETWORK_BINS if is_network(answers) else MAX_BINS)
         points = np.stack([start, bins, np.nextafter(cells, -math.inf), cells])
-        to_start, to_end, under, up_to = _evaluate(answers, x, k, points)
+        to_start, to_end, under, up_to = evaluate(answers, x, k, points)
         mass = to_end - to_start
         below = _shares_below(under, up_to)
     else:
         bins = cells
-        mass = _evaluate(answers, x, k, cells[None])[0]
+        mass = evaluate(answers, x, k, cells[None])[0]
     least = math.exp(surprise(len(cells)))  # lest one cell that the model rules out set the mean
     gains = np.log(mass.clip(min=least)) - _histogram_scores(bins)
     return Predictions(len(cells), gains.mean(), gains.std() / math.sqrt(len(cells)), below)
@@ -93,14 +93,12 @@ def _shares_below(under: np.ndarray, up_to: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def _evaluate(answers: Answers, x: np.ndarray, k: int, points: np.ndarray) -> np.ndarray:
+def evaluate(answers: Answers, x: np.ndarray, k: int, points: np.ndarray) -> np.ndarray:
     """At points (P, N), the CDF of number ``k`` given the rest of each row, or a label's mass."""
     rows = torch.from_numpy(x).to(answers.like).split(answers.chunk)
     parts = torch.from_numpy(points).to(answers.like).split(answers.chunk, -1)
-    evaluate = _by_blanket if is_network(answers) else _by_engine
-    results = [
-        evaluate(answers.engine, own, k, part) for own, part in zip(rows, parts, strict=True)
-    ]
+    method = _by_blanket if is_network(answers) else _by_engine
+    results = [method(answers.engine, own, k, part) for own, part in zip(rows, parts, strict=True)]
     return torch.cat(results, -1).numpy(force=True)
 
 
