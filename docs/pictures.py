@@ -7,10 +7,28 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 from torch import Tensor
 
 SPECIES = {"Adelie": "#0072b2", "Chinstrap": "#e69f00", "Gentoo": "#009e73"}
 BLUE, ORANGE, GREEN = SPECIES.values()
+
+
+def ring(page: dict) -> Figure:
+    clouds = {
+        "The readings": page["readings"],
+        "Draws from the learned prior": page["prior"]().sample((len(page["readings"]),)),
+        "Each reading, corrected": page["corrected"],
+    }
+    figure = Figure(figsize=(9.6, 3.6), layout="constrained")
+    panels = figure.subplots(1, 3, sharex=True, sharey=True)
+    for axes, (title, points) in zip(panels, clouds.items(), strict=True):
+        axes.scatter(*points.T, s=5, color=BLUE, linewidths=0)
+        axes.add_patch(Circle((0, 0), 1, fill=False, color=ORANGE, label="the true ring"))
+        axes.set(title=title, aspect="equal", xlim=(-1.8, 1.8), ylim=(-1.8, 1.8))
+        axes.set(xticks=[], yticks=[])
+    panels[-1].legend(frameon=False, loc="lower right")
+    return figure
 
 
 def penguins(page: dict) -> Figure:
@@ -164,7 +182,7 @@ def forecast_fan(page: dict) -> Figure:
 BY_PAGE = {
     "sequences": [forecast_fan],
     "checking-a-fit": [table_report],
-    "README": [penguins],
+    "README": [ring, penguins],
     "tutorial": [
         tutorial_chain,
         tutorial_wiring,
