@@ -11,7 +11,7 @@ from torch import Tensor
 
 import pyro_ar as ar
 
-HALF_AN_HOUR = 1800
+SECONDS = 900  # for each flow
 PIXELS = 63
 
 LogProb = Callable[[Tensor], Tensor]
@@ -74,11 +74,11 @@ def two_epochs(data: Data) -> None:
 
 
 def long_maf(data: Data) -> None:
-    report("MAF", lambda train, _: train_flow(maf(), train, HALF_AN_HOUR), data)
+    report("MAF", lambda train, _: train_flow(maf(), train, SECONDS), data)
 
 
 def long_spline_flow(data: Data) -> None:
-    report("Spline flow", lambda train, _: train_flow(spline_flow(), train, HALF_AN_HOUR), data)
+    report("Spline flow", lambda train, _: train_flow(spline_flow(), train, SECONDS), data)
 
 
 if __name__ == "__main__":
