@@ -10,11 +10,9 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
 from pyro.poutine import Trace
 from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
-from torch.distributions import Independent
 
 from ..._chunks import chunk_size
 from ..._inference.particles.metropolis import Candidate, ScoredPoints, Target
@@ -22,7 +20,7 @@ from ..._tensors import precise
 from ..._variables import Noise, Schema
 from ..batching import broadcasts, by_vmap, particle_plate
 from ..guides.prior import Prior
-from ..guides.sites import ContinuousSite, Site, SiteLayout, is_padded
+from ..guides.sites import ContinuousSite, Site, SiteLayout, is_improper
 from ..handlers import Given, plate_nesting, sample_sites
 from ..objectives.enumeration import SumOut, is_enumerated, log_factors, require_guided
 from ..objectives.subsamples import FixedSubsamples, covering
@@ -72,7 +70,7 @@ class ModelTarget(Target):
         self.parameters = parameters_in(trace, problem.model)
         self.plate_nesting = plate_nesting(trace)
         continuous = [site.name for site, _ in layout if isinstance(site, ContinuousSite)]
-        improper = [name for name in continuous if _is_improper(trace.nodes[name])]
+        improper = [name for name in continuous if is_improper(trace.nodes[name])]
         self.prior = Prior(self.model, layout, self.plate_nesting, _wide_draw, replaced=improper)
 
         with fixed:
@@ -208,19 +206,6 @@ def _is_ours(distribution: Any) -> bool:
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
     return type(distribution).__module__.startswith("pyro_ar.")
-
-
-def _is_improper(site: Any) -> bool:
-    """Whether a site's prior cannot be drawn from, or is masked, which makes it flat."""
-    prior = site["fn"]
-    while isinstance(prior, Independent):
-        prior = prior.base_dist
-    try:
-        prior.sample()
-    except NotImplementedError:
-        return True
-    is_switched_off = site["mask"] is not None and not is_padded(site)
-    return is_switched_off or isinstance(prior, MaskedDistribution)
 
 
 def _wide_spread(site: Site) -> float:

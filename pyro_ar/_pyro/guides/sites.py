@@ -10,8 +10,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from pyro.distributions import constraints
+from pyro.distributions.torch_distribution import MaskedDistribution
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import Independent, biject_to
 
 from ..._models.supports import Codes, Values
 from ..._variables import Binary, Integer, Nominal, Real, Variable
@@ -224,6 +225,19 @@ def is_padded(message: Any) -> bool:
     """
     mask = message["mask"]
     return isinstance(mask, Tensor) and (mask.dim() > 0 or message["name"].endswith("_unobserved"))
+
+
+def is_improper(message: Any) -> bool:
+    """Whether a site's prior cannot be drawn from, or is masked, which makes it flat."""
+    prior = message["fn"]
+    while isinstance(prior, Independent):
+        prior = prior.base_dist
+    try:
+        prior.sample()
+    except NotImplementedError:
+        return True
+    is_switched_off = message["mask"] is not None and not is_padded(message)
+    return is_switched_off or isinstance(prior, MaskedDistribution)
 
 
 def read_site(message: Any, components: int) -> Site:

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
 from pyro.poutine import Trace
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
@@ -15,7 +13,7 @@ from torch import Tensor
 from ...handlers import Run, plate_nesting, sample_sites, seeded
 from ..prior import InitFunction
 from ..prior_traces import prior_trace, trace_prior
-from ..sites import SiteLayout
+from ..sites import SiteLayout, is_improper
 from .model import RowModel
 from .runs import Subsampled
 from .sites import RowSite
@@ -50,8 +48,8 @@ def find_rows(
         cells = sum(site["value"].numel() for site in latents.values())
         if cells < (min(least_cells, 1) if subsampled else least_cells):
             continue
-        if not all(map(_can_be_drawn, latents.values())):
-            continue
+        if any(map(is_improper, latents.values())):
+            continue  # since such a prior has no draws to match its density
         nesting = plate_nesting(first)
         own = [RowSite(site, getattr(plate, "dim", 0), nesting) for site in latents.values()]
         if any(v.has_point_masses and not v.discrete for site in own for v in site.variables):
@@ -86,14 +84,6 @@ def _all_latents(
         trace = prior_trace(Subsampled(plate, index)(model), init_loc_fn)
         latents = {site["name"]: site for site in _latents_in(trace, plate)} | latents
     return dict(sorted(latents.items()))
-
-
-def _can_be_drawn(site: Any) -> bool:
-    """An improper or a masked prior has no draws to match its density."""
-    prior = site["fn"]
-    while isinstance(prior, torch.distributions.Independent):
-        prior = prior.base_dist
-    return not isinstance(prior, MaskedDistribution | pyro.distributions.ImproperUniform)
 
 
 def _globals(
