@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+import pyro_ar as ar
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "shared")
 PAGES = [
@@ -124,6 +126,11 @@ def test_page(page, tmp_path, monkeypatch, capsys):
             message = f"{code}printed:\n{printed}but the page has:\n{shown}"
             assert agree(printed, shown, comment), message
     assert "ar" in names
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: pyro_ar\.(\w+)$", (ROOT / "docs" / "api.md").read_text(), re.M)
+    assert sorted(listed) == sorted([*ar.__all__, "TableDensity"])
 
 
 def results_of(example):
