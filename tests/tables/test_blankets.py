@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from pyro_ar._tables.report.predictions import _evaluate
+from pyro_ar._tables.report.predictions import evaluate
 
 from .test_tables import quick
 
@@ -71,5 +71,5 @@ def test_the_reports_predictions_sum_holes_out(k, hole):
     rows = x.numpy().copy()
     if hole is not None:
         rows[:, hole] = math.nan
-    found = _evaluate(table._answers(), rows, k, rows[None, :, k])[0]
+    found = evaluate(table._answers(), rows, k, rows[None, :, k])[0]
     np.testing.assert_allclose(found, (probs * counted).sum(0), atol=0.04)
