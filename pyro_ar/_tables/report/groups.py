@@ -54,7 +54,7 @@ class Members(NamedTuple):
         return np.bincount(cells, minlength=self.groups * (size + 1)).reshape(-1, size + 1)[:, 1:]
 
 
-class Bins(NamedTuple):
+class Partition(NamedTuple):
     """A number's ranges, or the commonest labels. One more bin holds the rest."""
 
     points: np.ndarray  # the closed ends of the ranges, or the labels' codes, ascending
@@ -132,7 +132,7 @@ class Groups:
         for k, column in enumerate(self.columns):
             own = members.select(~np.isnan(cells[members.row, k]) & (self.by[members.group] != k))
             meant = column.meant(cells[:, k])
-            bins = Bins.of(column, meant)
+            bins = Partition.of(column, meant)
             if not len(own.row) or bins.size == 1:
                 continue
             index = bins.index(meant)
@@ -159,7 +159,7 @@ class Groups:
         loss, statistic = _compared(observed, found, self.trained / self.shares)
         gaps = self._gaps(self.by, observed, loss / self.shares, statistic)
         for k, column in enumerate(self.columns):
-            bins = Bins.of(column, self.real[rows, k])
+            bins = Partition.of(column, self.real[rows, k])
             counts = self.members.counts(bins.index(self.real[:, k]), bins.size)
             classes = bins.classes(counts)
             observed = _merged(counts, classes)
