@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from .._evidence import Cells
 from .._models import joint
-from .._models.chain import Chain, Swept
+from .._models.chain import Chain, Factor, Swept
 from .._tensors import take
-from .._variables import Noise, Schema, Uniforms
+from .._variables import Conditional, Noise, Schema, Uniforms
 from .._variables.row import Conditionals
 
 
@@ -182,6 +183,43 @@ class Query:
     def complete(self, x: Tensor, noise: Noise) -> Tensor:
         """Draw the NaN cells of rows (P, R, D) in order, each given the earlier cells alone."""
         uniforms = self.schema.uniforms(x, noise)
+        if self.chain.factors and not self.restricted_columns:
+            return self._complete_by_factor(x, uniforms)
         for start, stop in self.pieces(0, len(self.schema)):
             x = self.sweep_piece(x, start, stop, uniforms.at(slice(start, stop))).rows
         return x
+
+    def factor_terms(self, x: Tensor, cells: Tensor) -> Tensor:
+        """On a graph, the log-probabilities (P, R, D) of some ``cells`` (R, D), and otherwise 0."""
+        terms = torch.zeros_like(x)
+        for column, rows, conditional in self._factors(x, cells):
+            own = x[:1] if self.known[rows, column].all() else x
+            terms[:, rows, column] = conditional.log_prob(own[:, rows, column])
+        return terms
+
+    def _complete_by_factor(self, x: Tensor, uniforms: Uniforms) -> Tensor:
+        x = x.clone()
+        for column, rows, conditional in self._factors(x, x.isnan().any(0)):
+            own = Uniforms(*(part[:, rows] for part in uniforms.at(int(self.schema.rank[column]))))
+            cells = x[:, rows, column]
+            x[:, rows, column] = conditional.draw(own).where(cells.isnan(), cells)
+        return x
+
+    def _factors(self, x: Tensor, cells: Tensor) -> Iterator[tuple[int, Tensor, Conditional]]:
+        """In order, each column with some rows (r,) of its ``cells`` (R, D), and its conditionals.
+
+        They are those (P, r) of completions (P, R, D), or (1, r) where the parents are known.
+        """
+        wanted = cells.any(0).tolist()
+        for column in filter(wanted.__getitem__, self.schema.order.tolist()):
+            factor = (self.model.factors or ())[column]
+            settled = self.known[:, list(factor.parents)].all(-1)
+            for chosen, own in ((settled, x[:1]), (~settled, x)):
+                if len(rows := torch.nonzero(cells[:, column] & chosen)[:, 0]):
+                    parents = [own[:, rows, parent] for parent in factor.parents]
+                    yield column, rows, _selected(factor, rows).conditional(parents)
+
+
+def _selected(factor: Factor, rows: Tensor) -> Factor:
+    """That of some rows, from one that has a batch (R,) or none."""
+    return factor.map(lambda tensor, dims: tensor[rows] if tensor.dim() > dims else tensor)

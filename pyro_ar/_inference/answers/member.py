@@ -43,7 +43,9 @@ class MemberPosterior:
         noise: Noise,
         room: int,
         report: Callable[[float], object],
+        sampler: type[Sampler],
     ) -> None:
+        self.sampler = sampler
         self.query = query
         self.particles = particles
         self.max_states = max_states
@@ -82,7 +84,7 @@ class MemberPosterior:
         return x
 
     def _solvers(self, particles: int, report: Callable[[float], object]) -> list[Solver]:
-        sampler = Sampler(particles, marginals=True, report=report)
+        sampler = self.sampler(particles, marginals=True, report=report)
         return [Eliminator(marginals=True), Enumerator(self.max_states, marginals=True), sampler]
 
     def _solutions(

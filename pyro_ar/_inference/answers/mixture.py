@@ -16,7 +16,7 @@ from ..._tensors import choose, log_mean, responsibility
 from ..._variables import Noise
 from ..moments import mean_and_variance, moment_start
 from ..particles.effective_size import mixed_size
-from ..particles.solver import PARTICLES_PER_ROUND
+from ..particles.solver import PARTICLES_PER_ROUND, Sampler
 from ..query import Query
 from .member import KEPT_NUMBERS, MemberPosterior, exact_states
 
@@ -43,6 +43,7 @@ class MixturePosterior:
         particles: int | None,
         noise: Noise,
         progress: bool | None = None,
+        sampler: type[Sampler] = Sampler,
     ) -> None:
         joint.refuse_nan()
         self.joint = joint
@@ -63,7 +64,7 @@ class MixturePosterior:
                 own = noise.branch(number)
                 self.members.append(
                     MemberPosterior(
-                        query, self.particles, max_states, self.centre, own, room, report
+                        query, self.particles, max_states, self.centre, own, room, report, sampler
                     )
                 )
 

@@ -14,6 +14,7 @@ from ..._inference.answers import events, quantiles
 from ..._inference.answers.mixture import MixturePosterior
 from ..._inference.marginal import evidence_solvers, log_marginal
 from ..._inference.particles.solver import Sampler
+from ..._inference.particles.weighting import WeightingSampler
 from ..._inference.posterior import warn_of_low_ess
 from ..._models.base import Density, joint_of
 from ..._models.joint import Joint
@@ -37,7 +38,7 @@ class Inference:
         self.warns = warns  # of rows with few effective particles
 
     def scores(self, x: Tensor) -> Tensor:
-        solvers = evidence_solvers(Sampler(self.particles))
+        solvers = evidence_solvers(WeightingSampler(self.particles))
         return log_marginal(self.joint, Cells(x), solvers, Noise(0, shared=True))
 
     def given_earlier(self, x: Tensor) -> Tensor:
@@ -96,7 +97,9 @@ class Inference:
     def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
         if not cells.regions and cells.known.isnan().all():
             return self.joint.sample(torch.Size([count, len(cells)]), noise)
-        return self._mixture(cells, len(cells) == 1, noise).sample(count, noise)
+        if len(cells) == 1:  # its many draws should differ, and only moves part a particle's copies
+            return self._mixture(cells, True, noise, Sampler).sample(count, noise)
+        return self._mixture(cells, False, noise).sample(count, noise)
 
     def _around(self, cells: Cells, column: int) -> tuple[Self, Cells, int]:
         """The same question about one column, put to those nodes alone that bear on it."""
@@ -110,10 +113,11 @@ class Inference:
         engine.joint = Joint((network,), own.shape[:1], validate=False)
         return engine, Cells(own), place
 
-    def _mixture(self, cells: Cells, careful: bool, noise: Noise) -> MixturePosterior:
-        mixture = MixturePosterior(
-            self.joint, cells, None if careful else self.particles, noise, False
-        )
+    def _mixture(
+        self, cells: Cells, careful: bool, noise: Noise, sampler: type[Sampler] = WeightingSampler
+    ) -> MixturePosterior:
+        particles = None if careful else self.particles
+        mixture = MixturePosterior(self.joint, cells, particles, noise, False, sampler)
         if self.warns:
             warn_of_low_ess(mixture.ess)
         return mixture
