@@ -23,6 +23,7 @@ from .asking.answers import Answers
 from .asking.counterfactuals import counterfactual_frame
 from .asking.information import information
 from .asking.missingness import Missingness
+from .asking.observed import within_observed_range
 from .asking.questions import (
     Given,
     Question,
@@ -33,7 +34,7 @@ from .asking.questions import (
     with_given_cells,
     with_tied_series,
 )
-from .asking.rules import RowRules
+from .asking.rules import Draw, RowRules
 from .asking.sampling import RejectionSampler, Where
 from .asking.tied import TiedAnswers
 from .columns import plain_data
@@ -238,9 +239,12 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         question, answers = self._ask(given, do)
         fixed = answers.fixed(question)
         rules = RowRules.of(self._layout, forced=np.flatnonzero((fixed & ~question.stated).any(0)))
+        draw: Draw = answers.sample
+        if question.index is None and not fixed.any():
+            draw = within_observed_range(self._layout, self.module_, self.particles)
         x = RejectionSampler(
             layout=self._layout,
-            draw=functools.partial(rules.drawn, answers.sample),
+            draw=functools.partial(rules.drawn, draw),
             question=question,
             fixed=fixed,
             where=where,

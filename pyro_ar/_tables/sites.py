@@ -16,13 +16,13 @@ from .._models.base import joint_of, validating
 from .._models.cell import OnValues, as_number, listed_value
 from .._models.deferred import Deferred, Drawable, Terms
 from .._models.joint import Joint
-from .._models.module import AutoregressiveModule, internals
+from .._models.module import AutoregressiveModule
 from .._models.observations import lies_in_plates
-from .._models.parameters import drawing_from
+from .._models.retyped import retyped
 from .._models.sites import ByColumn, RowSites, sample_in_holes
 from .._models.supports import Near, Standardized, Values
 from .._scan import runtime
-from .._variables import Noise, Nominal, Units, Variable
+from .._variables import Nominal, Units, Variable
 from .._variables.finite import Softmax
 from .._variables.quantised import Quantised
 from .._variables.quantised.inference import FEW
@@ -139,8 +139,7 @@ class TableSites(RowSites):
     def support(self, column: int) -> constraints.Constraint:
         if column in self.lines:
             units = self.units.column(column)
-            plain = constraints.interval(*self.variables[column].bounds)
-            return Standardized(plain, units.loc, units.scale)
+            return Standardized(self.lines[column].variable.line, units.loc, units.scale)
         return self.listed[column] if column in self.listed else super().support(column)
 
     def start(self, column: int, site: TorchDistribution) -> constraints.Constraint:
@@ -216,14 +215,6 @@ def _unrounded(module: AutoregressiveModule) -> Joint:
     def relaxed(variable: Variable) -> Variable:
         return unrounded(variable) if _has_many_values(variable) else variable
 
-    config = internals(module).config()
-    if isinstance(variables := config.get("variables"), Mapping):
-        config["variables"] = {name: relaxed(variable) for name, variable in variables.items()}
-    elif variables is not None:
-        config["variables"] = [relaxed(variable) for variable in variables]
-    with drawing_from(Noise(0)), torch.device("cpu"):
-        twin = type(module)(**config).to(module.scale)
-    twin.load_state_dict(module.state_dict())
-    joint = joint_of(twin.requires_grad_(False).eval()())
+    joint = joint_of(retyped(module, relaxed).requires_grad_(False)())
     (chain,) = joint.chains
     return joint._replace(chains=(chain.rounded(),)) if isinstance(chain, AnyOrderChain) else joint

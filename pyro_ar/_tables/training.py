@@ -10,11 +10,12 @@ import torch
 from .._models.module import AutoregressiveModule, internals
 from .._models.orderless import MAX_SEPARATE, OrderlessNADEModule
 from .._models.parameters import drawing_from
+from .._models.retyped import retyped
 from .._networks.module import BayesianNetworkModule
 from .._search.learn import search_edges
 from .._training.fit import train
 from .._variables import Noise
-from .._variables.quantised import with_copy_sources
+from .._variables.quantised import with_copy_sources, with_least_weight
 from .columns.keys import Keys
 from .reading.frames import keyed_by_column
 from .reading.layout import Layout
@@ -95,9 +96,12 @@ class Training:
             train(module, self.x, self.noise, weights=self.weights, **self.options, **options)
         except KeyboardInterrupt:
             if not internals(module).is_fresh():
-                self.keep(module.double())
+                self._finish(module)
             raise
-        self.keep(module.double())
+        self._finish(module)
+
+    def _finish(self, module: AutoregressiveModule) -> None:
+        self.keep(retyped(module.double(), lambda own: with_least_weight(own, len(self.x))))
 
     def _named(self, edge: Any) -> Any:
         if not isinstance(edge, tuple | list):

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LOG_2 = math.log(2)
-EXPONENTIAL = 30.0  # scales, from which a logistic tail is exponential to 13 digits
 
 
 class Interval(NamedTuple):
@@ -124,41 +123,6 @@ class Logistic(Family):
         # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)) never cancels.
         sides = F.logsigmoid(interval.upper) + F.logsigmoid(-interval.lower)
         return sides + (-torch.expm1(-interval.width)).log()
-
-
-class TruncatedLogistic(NamedTuple):
-    """Logistics within an interval, prepared for many evaluations without logarithms.
-
-    Over the interval, ``sigmoid(shift + rate * z)`` goes from ``start`` to ``start + rise``. It
-    falls where the interval lies in the upper tail, so that the two are never both close to 1.
-    """
-
-    rate: Tensor
-    shift: Tensor
-    start: Tensor
-    rise: Tensor
-
-    @classmethod
-    def of(cls, location: Tensor, scale: Tensor, interval: Interval) -> "TruncatedLogistic":
-        """A far tail is exponential wherever it begins, so it is moved to where none underflows."""
-        mirrored = interval.lower + interval.upper > 2 * location
-        rate = (1 - 2 * mirrored.to(scale.dtype)) / scale
-        first = (interval.lower - location) * rate
-        last = (interval.upper - location) * rate
-        lift = (-EXPONENTIAL - first.maximum(last)).relu()
-        start = (first + lift).sigmoid()
-        rise = (last + lift).sigmoid() - start
-        rise = rise.where(rise != 0, torch.finfo(rise.dtype).eps)
-        return cls(rate, lift - rate * location, start, rise)
-
-    def sigmoid(self, z: Tensor) -> Tensor:
-        """The CDF at ``z`` is this less ``start``, over ``rise``."""
-        return self.shift.addcmul(self.rate, z).sigmoid()
-
-    def quantile(self, q: Tensor) -> Tensor:
-        info = torch.finfo(q.dtype)
-        level = self.start.addcmul(self.rise, q).clamp(info.tiny, 1 - info.eps / 2)
-        return (level.logit() - self.shift) / self.rate
 
 
 GAUSSIAN = Gaussian()

@@ -254,7 +254,7 @@ def test_a_table_gives_each_row_its_own_outcome(table):
 
 def test_a_table_returns_rows_whose_own_values_are_set(table):
     df = shop(20, 1).assign(note="kept").iloc[:, ::-1]
-    df["revenue"] += 1000  # beyond the range, which matters only if the cell is to change
+    df["revenue"] *= -1  # beyond its bound of 0, which matters only if the cell is to change
     found = table.counterfactual(df, df[["price", "town"]], n=2)
     assert_frame_equal(found.loc[1], df)
     assert found.index.equals(table.sample(2, given=df).index)

@@ -70,7 +70,7 @@ def test_decoded_draws_agree_with_sample(table):
         return [test.mean() for test in [*tests, rows.age % 10 == 0, rows.age == 59]]
 
     assert shares(found) == pytest.approx(shares(table.sample(8000)), abs=0.02)
-    assert found.due.isin(bills().due).all() and (found.fee == 25).all()
+    assert found.due.dt.day.isin([1, 15]).all() and (found.fee == 25).all()
     assert (found.billed == found.billed.round(2)).all()
 
 

@@ -53,8 +53,8 @@ def test_the_cells_follow_the_table_unrounded_and_keep_their_point_masses(table)
     assert list(cells) == list(table.types_)
     for (name, found), expected in zip(cells.items(), rows.T, strict=True):
         assert scipy.stats.ks_2samp(found, expected, method="asymp").statistic < 0.05, name
-        assert orders()[name].min() <= found.min() if name in NUMBERS else len(found.unique()) < 4
-    assert len(cells["grams"].unique()) == 4000 and cells["grams"].max() <= orders().grams.max()
+        assert found.min() >= 0 if name in NUMBERS else len(found.unique()) < 4
+    assert len(cells["grams"].unique()) == 4000
     assert (cells["refund"] == 0).double().mean() == pytest.approx(0.6, abs=0.08)
     copied = (cells["refund"] == cells["price"]).double().mean()
     assert copied == pytest.approx((rows[:, 3] == rows[:, 4]).double().mean().item(), abs=0.025)
@@ -63,7 +63,7 @@ def test_the_cells_follow_the_table_unrounded_and_keep_their_point_masses(table)
 @pytest.mark.parametrize("name", MOVED)
 def test_a_numbers_density_is_that_of_its_draws(table, name):
     site = poutine.trace(table.sample_sites).get_trace().nodes[name]["fn"]
-    x = torch.linspace(site.support.lower_bound, site.support.upper_bound, 5001).double()
+    x = torch.linspace(site.support.lower_bound, 2 * site.sample((3000,)).max(), 10_001).double()
     cdf = torch.cumulative_trapezoid(site.log_prob(x).exp(), x)
     assert cdf[-1] == pytest.approx(1, abs=2e-3)
     assert (

@@ -31,7 +31,9 @@ def values_of(table, k):
     if not variable.scaled:
         return torch.arange(variable.states).double()
     grid = variable.statistics(torch.zeros(1).double()).grid
-    return grid.numbered(torch.arange(variable.count))
+    usual = variable.usual_places  # and enough beyond them to hold the mass of an open end
+    margin = len(usual) // 2
+    return grid.numbered(torch.arange(max(usual.start - margin, 0), usual.stop + margin)).unique()
 
 
 def log_width(table, x, k):

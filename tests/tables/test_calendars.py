@@ -190,9 +190,16 @@ def test_a_file_holds_no_training_time(rule, unit):
     own += pd.to_timedelta(np.arange(601) * (unit == "us") * 997, "us")
     column = column_of(own)
     variable = column.variable
-    stored = [*variable.bounds, *variable.knots, variable.origin, *column.horizon, 0]
+    stored = [
+        *variable.bounds,
+        *variable.observed,
+        *variable.knots,
+        variable.origin,
+        *column.horizon,
+        0,
+    ]
     assert not variable.spikes and not np.isin(stored, column.encode(own)).any()
-    assert variable.low < column.encode(own).min() < variable.low + 3600 * 10**6
+    assert 0 < column.encode(own).min() - variable.observed[0] < 3600 * 10**6
 
 
 @pytest.mark.parametrize("kind", ["office", "microseconds"])

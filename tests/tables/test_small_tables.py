@@ -99,9 +99,12 @@ def test_a_threshold_stays_sharp():
 
 
 def test_stays_keep_their_length():
+    """The true stays last 1 to 25 days. Heavy tails once made one in 1,400 last over 60."""
     df, table = tides()
-    rows = table.sample(3000)
-    assert (rows.end - rows.start).dt.days.std() < 2 * (df.end - df.start).dt.days.std()
+    rows = table.sample(40_000)
+    stays = (rows.end - rows.start).dt.days
+    assert (stays > 60).sum() < 10
+    assert stays.std() == pytest.approx((df.end - df.start).dt.days.std(), rel=0.3)
 
 
 def test_a_column_of_noise_is_not_overfitted(rng):

@@ -17,6 +17,7 @@ from ... import _checks as checks
 from ..._tensors import constant
 from ..._variables import Schema, Units
 from ..._variables.columnar import columnar, join_columns, take_columns
+from ..._variables.quantised import Quantised
 from ..._variables.quantised.batched import quantised_columns
 from ..._variables.units import UNSCALED
 from ..any_order import AnyOrderChain
@@ -185,7 +186,8 @@ class OrderlessNetwork(AnyOrderChain):
         shifted = self.shifted[columns.cells] > 0
         # The compression ends where a unit is as long as the column's own ever gets.
         reach = (own.scale * (1 + reach) / scale - 1).relu().where(shifted, reach)
-        knee = torch.full_like(own.loc, KNEE).where(shifted, knee)
+        knees = [v.knee if isinstance(v, Quantised) else KNEE for v in columns.schema]
+        knee = constant(knees, loc).where(shifted, knee)
         tails = join_columns([knee.unsqueeze(-1), reach.unsqueeze(-1)])
         return Units(loc.where(shifted, own.loc), scale.where(shifted, own.scale), tails)
 

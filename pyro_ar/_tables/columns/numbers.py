@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._variables import Integer, Real, Variable
 from ..._variables.quantised import Quantised, infer_quantised
+from ..._variables.quantised.ends import of_one_sign, opened
 from ..._variables.quantised.nearest import HUGE, drawable, meant, scorable
 from . import values
 from .column import ColumnDistribution, Limits, Reading, TableColumn, surprise
@@ -161,7 +162,8 @@ def fit_numbers(series: pd.Series, asked: Variable | str | None) -> Numbers:
     require_within(series.name, known, shown)
     variable = shown
     if not isinstance(asked, Variable):
-        variable = infer_quantised(known)
+        closed = infer_quantised(known)
+        variable = opened(closed, known, of_one_sign(closed))
     elif _only_sets_a_range(asked):
         variable = infer_quantised(known, asked.bounds)
     return Numbers(series.name, series.dtype, shown, variable, len(known), has_outliers(known))

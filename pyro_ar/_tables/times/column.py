@@ -159,8 +159,8 @@ class Times(Numbers):
 
     @property
     def is_lossy(self) -> bool:
-        """Whether a float may be too short for the fraction of a step that is a closed time."""
-        return self.calendar is not None and self.seconds < 60
+        """Whether a float may be too short for its ticks, or for a closed time's part of a step."""
+        return self.seconds < 60
 
     def as_cells(self, series: pd.Series) -> np.ndarray:
         """The user's cells (N,) as objects of this column, with None for holes."""

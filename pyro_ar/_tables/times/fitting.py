@@ -11,6 +11,7 @@ import torch
 
 from ..._variables import Real
 from ..._variables.quantised import Quantised, infer_quantised
+from ..._variables.quantised.ends import of_one_sign, opened
 from ..._variables.quantised.inference import with_range
 from ..._variables.quantised.nearest import drawable
 from ..._variables.scales import is_outlier
@@ -24,7 +25,8 @@ from .rates import DAY
 HOUR = 3600
 EXACT = 2**45  # ticks, up to which float64 keeps eight bits for a fraction of one
 SOON = (62 * DAY, 366 * DAY)  # the least and the most by which a time may follow the training span
-RECENT = (0.96, 0.99)  # the quantiles of the times whose mean stands in for later ones
+FURTHEST = 250 * 365 * DAY  # from 1970 or from zero, which pandas can hold in nanoseconds
+RECENT = (0.92, 0.96)  # the quantiles of the times whose mean stands in for later ones
 
 
 def fit_times(series: pd.Series, weights: np.ndarray | None = None) -> Times:
@@ -103,6 +105,7 @@ def with_type(column: Times, x: np.ndarray, seen_as: Callable[[np.ndarray], np.n
     if variable.unit != 1:  # beside a spike, a score is a density per deviation in a typical tick
         typical = float(column.widths(column.ticks(usual)).mean())
         variable = replace(variable, unit=variable.unit / typical, width=variable.width * typical)
+    variable = replace(opened(variable, cells, _limits(column, variable)), observed=(low, high))
     column = replace(column, variable=variable, has_outliers=has_outliers(cells))
     if not column.is_dated:
         return column
@@ -116,6 +119,21 @@ def with_type(column: Times, x: np.ndarray, seen_as: Callable[[np.ndarray], np.n
     recent = drawable(variable, torch.from_numpy(ranked[first : final + 1].mean(keepdims=True)))
     end = start + max(soon, column.slope, variable.step)
     return replace(column, horizon=Horizon(start, end, recent.item()))
+
+
+def _limits(column: Times, variable: Quantised) -> tuple[float, float]:
+    """The steps out to which times may go on, and still be cells of their kind."""
+    if isinstance(column.clock, clocks.TimesOfDay):
+        return -column.origin / column.tick, (clocks.DAY - 1 - column.origin) // column.tick
+    ends = np.array(variable.bounds)
+    seconds = column.origin / clocks.SECOND + ends * column.seconds
+    if column.is_dated:
+        seconds = column.wall_seconds(column.ticks(ends))
+    low, high = ends + (np.array([-FURTHEST, FURTHEST]) - seconds) * column.slope / column.seconds
+    if column.is_dated:
+        return low, high
+    least, most = of_one_sign(variable)
+    return max(low, least), min(high, most)
 
 
 def _rounded_out(variable: Quantised, end: float, side: int, length: float) -> float:

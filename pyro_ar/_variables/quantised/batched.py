@@ -67,6 +67,7 @@ class QuantisedColumns:
         if not own:
             return
         self.arrays = StatisticArrays(list(own.values()))
+        self.least_weights = np.array([variable.least_weight for variable in own.values()])
         self.flag_numbers = np.concatenate([np.arange(count) + 1 for count in flags])
 
         copying = [own[column] for column in self.copiers.tolist()]
@@ -133,7 +134,11 @@ class QuantisedColumns:
 
     def log_probs(self, placed: Placed, outputs: Tensor, training: bool = False) -> Tensor:
         """The scores (C, M, ...) of cells, under those (J + 4K, C, M, ...) of ``self.outputs``."""
-        parts = Parameters.read(outputs, placed.absent, placed.whole)
+        by_column = len(self.columns), *[1] * (outputs.dim() - 2)
+        taper = self.arrays.like(outputs).taper.reshape(2, 1, *by_column)
+        parts = Parameters.read(outputs, placed.absent, placed.whole, taper)
+        if self.least_weights.any():
+            parts = parts.pruned(constant(self.least_weights, outputs).reshape(by_column))
         spikes, copies = parts.point_weights.split([self.spikes, self.most_copies])
         own_spike = spikes.gather(0, placed.spike.expand(-1, *spikes.shape[1:]))
         on_cell = torch.cat([own_spike, copies]) + placed.elsewhere

@@ -1,7 +1,7 @@
 """The conditional of a ``Quantised`` variable: point masses and a discretised logistic mixture."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,18 +11,22 @@ from torch import Tensor
 from ..._chunks import chunk_size
 from ..._tensors import entry, log_sum, pick, widened
 from ..conditional import AT_ONCE, Condition, Conditional, last_short, pooled
-from ..families import LOGISTIC, Interval, TruncatedLogistic
+from ..families import LOGISTIC, Interval
 from ..mixture import Components, quadrature
 from ..noise import Uniforms
 from ..region import Region
 from ..units import Units
 from .description import Description
 from .statistics import Bins, Statistics
+from .tapered import CutComponents, in_logits
 
 SCALE_FLOOR = 5e-4  # of a component, on its own scale
 LEAST_INSIDE = -1.0  # the log-mass in range of a component that lies just beyond its end
+FADE = 4  # the power by which a component's weight falls below the least that counts
+MOST_FADED = 9.0  # nats, which is all that a cell that such a component explains can lose
 SUMMED = 256  # the most values over which moments are summed, rather than integrated
 NODES = 33  # for each component, where they are integrated
+TAIL_NODES = 13  # and in a tail beyond the values that are summed
 
 
 class Parameters(NamedTuple):
@@ -31,9 +35,10 @@ class Parameters(NamedTuple):
     point_weights: Tensor  # (P, ...), logs
     components: Components  # (2, K, ...), linear and ranked
     whole: Interval  # (2, 1, ...), the variable's range on those two scales
+    taper: Tensor  # (2, 1, ...), of the components' tails
 
     @classmethod
-    def read(cls, outputs: Tensor, absent: Tensor, whole: Interval) -> "Parameters":
+    def read(cls, outputs: Tensor, absent: Tensor, whole: Interval, taper: Tensor) -> "Parameters":
         """From the outputs (P + 6K, ...) that begin with the points' logits.
 
         ``absent`` (P + 2K, ...) is added to the logits: minus infinity where a point is missing.
@@ -44,7 +49,28 @@ class Parameters(NamedTuple):
         point_weights, weights = log_weights.split([len(absent) - count, count])
         parts = weights, locations, F.softplus(raw) + SCALE_FLOOR
         components = Components(*(part.unflatten(0, (2, count // 2)) for part in parts))
-        return cls(point_weights, components, whole)
+        return cls(point_weights, components, whole, taper)
+
+    def pruned(self, least: Tensor) -> "Parameters":
+        """With the components that have under a share ``least`` of their weight faded out.
+
+        A likelihood hardly minds a stray component that is worth a row or two, so training leaves
+        some. Far from the others, their few draws would set the deviation.
+        """
+        log_weights = self.components.log_weights
+        total = log_weights.logsumexp([0, 1])
+        shortfall = FADE * (least.log() + total - log_weights)
+        faded = log_weights - F.softplus(shortfall).clamp(max=MOST_FADED)
+        log_weights = faded + (total - faded.logsumexp([0, 1]))
+        return self._replace(components=self.components._replace(log_weights=log_weights))
+
+    def shares(self, interval: Interval) -> Tensor:
+        """The log of each uncut component's mass (2, K, ...) in an interval."""
+        return LOGISTIC.log_mass(in_logits(self.components.measure(interval), self.taper))
+
+    def within(self, interval: Interval) -> CutComponents:
+        """The components (2, K, ...), cut to an interval."""
+        return CutComponents.of(*self.components[1:], self.taper, interval)
 
     def truncated(self, training: bool = False) -> "Parameters":
         """With each component's weight divided by its mass within the range, as masses need.
@@ -52,7 +78,7 @@ class Parameters(NamedTuple):
         A component far outside the range is an exponential tail within it, wherever it lies, so no
         gradient would bring it back. In ``training`` it therefore loses most of its mass outside.
         """
-        within = LOGISTIC.log_mass(self.components.measure(self.whole))
+        within = self.shares(self.whole)
         if training:
             within = within.clamp(min=LEAST_INSIDE)
         log_weights = self.components.log_weights - within
@@ -60,8 +86,8 @@ class Parameters(NamedTuple):
 
     def log_masses(self, point_weights: Tensor, interval: Interval) -> Tensor:
         """The shares (J + 2K, ...) of an interval's mass: those of its J points, and the rest."""
-        log_masses = LOGISTIC.log_mass(self.components.measure(interval))
-        return torch.cat([point_weights, (self.components.log_weights + log_masses).flatten(0, 1)])
+        log_masses = self.components.log_weights + self.shares(interval)
+        return torch.cat([point_weights, log_masses.flatten(0, 1)])
 
 
 def ruled_out(impossible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -78,6 +104,14 @@ class Restricted(NamedTuple):
     log_masses: Tensor  # (P + 2K, ...)
     first: Tensor  # the lowest value in the range
     last: Tensor
+
+
+class Pieces(NamedTuple):
+    """Some parts (J, ...) of a mixture, as its moments need them."""
+
+    weights: Tensor
+    means: Tensor
+    variances: Tensor
 
 
 class QuantisedMixture(Conditional):
@@ -112,13 +146,17 @@ class QuantisedMixture(Conditional):
         )
         whole = Bins(*(end[(None,) * dims] for end in self.statistics.whole))
         interval = whole.on_both_scales(self.units, outputs.dtype)
-        own = Parameters.read(outputs[slots:].contiguous(), absent.unsqueeze(1), interval)
+        taper = self.statistics.taper[:, None, *[None] * dims]
+        own = Parameters.read(outputs[slots:].contiguous(), absent.unsqueeze(1), interval, taper)
+        if self.variable.least_weight:
+            own = own.pruned(outputs.new_tensor(self.variable.least_weight))
         components = Components(*(part.flatten(1, 2) for part in own.components))
         if (members := outputs.shape[1]) == 1:
-            return points, Parameters(own.point_weights[:, 0], components, interval)
+            return points, Parameters(own.point_weights[:, 0], components, interval, taper)
         share = -math.log(members)
         components = components._replace(log_weights=components.log_weights + share)
-        return points, Parameters(log_sum(own.point_weights, [1]) + share, components, interval)
+        point_weights = log_sum(own.point_weights, [1]) + share
+        return points, Parameters(point_weights, components, interval, taper)
 
     def log_prob(self, x: Tensor) -> Tensor:
         x = torch.broadcast_tensors(x.to(self.grid.low.dtype), self.like)[0]
@@ -140,31 +178,54 @@ class QuantisedMixture(Conditional):
         cumulative = self._cumulative(q.dim())
         tries = AT_ONCE // max(q.numel() * self.outputs.shape[-2], 1)
         x = self.search(lambda x: cumulative(x.reshape(-1, *q.shape)) >= q, q, tries)
-        return x.where(q < 1, self.grid.high).to(self.outputs.dtype)
+        low, high = self.variable.ends
+        return x.where(q > 0, low).where(q < 1, high).to(self.outputs.dtype)
 
     def search(self, reaches: Condition, like: Tensor, tries: int) -> Tensor:
+        """Near the observed range first, since an open end is twenty halvings further away."""
         if self.variable.count > 1 / torch.finfo(like.dtype).eps:
             nearest = self.grid.nearest
             return nearest(super().search(lambda x: reaches(nearest(x)), like, tries))
-        before = torch.full_like(like, -1, dtype=torch.long)
-        bits = int(self.variable.count - 1).bit_length()
-        short = last_short(lambda steps: reaches(self.grid.numbered(steps)), before, bits, tries)
-        return self.grid.numbered(short + 1)
+
+        def among(first: int, last: int) -> Tensor:
+            before = torch.full_like(like, first - 1, dtype=torch.long)
+            bits = (last - first).bit_length()
+            return last_short(lambda k: reaches(self.grid.numbered(k)), before, bits, tries) + 1
+
+        usual = self.variable.usual_places
+        end = int(self.variable.count) - 1
+        first = max(usual[0] - len(usual) // 2, 0)
+        last = min(usual[-1] + len(usual) // 2, end)
+        places = among(first, last)
+        if ((places == first) & (first > 0) | (places >= last) & (last < end)).any():
+            places = among(0, end)
+        return self.grid.numbered(places)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         like = widened(self.like)
-        few = self.variable.count <= SUMMED
-        mean, variance = self._summed_moments(like) if few else self._integrated_moments(like)
+        points, parts = self.parameters(like.dim())
+        on_points = points.nan_to_num().expand(-1, *like.shape)
+        pieces = [Pieces(parts.point_weights.exp(), on_points, torch.zeros_like(on_points))]
+        if self.variable.rounded and len(self.variable.usual_places) <= SUMMED:
+            pieces += [self._summed(like), *self._tails(parts, like)]
+        else:
+            weights = parts.components.log_weights.flatten(0, 1).exp()
+            pieces.append(Pieces(weights, *self._integrated(parts, parts.whole, NODES, like)))
+        weights, means, variances = (
+            torch.cat([own.expand(-1, *like.shape) for own in part])
+            for part in zip(*pieces, strict=True)
+        )
+        mean, variance = pooled(weights, means, variances)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
-    def _cumulative(self, dims: int) -> Callable[[Tensor], Tensor]:
+    def _cumulative(self, dims: int, with_points: bool = True) -> Callable[[Tensor], Tensor]:
         """The CDF at some of the variable's values (V, ...), for many calls.
 
         Unlike ``log_mass_between`` it is exact only to about the precision of a number near 1.
         """
         points, parts = self.parameters(dims + 1)
         point_masses = parts.point_weights.exp()
-        cut = TruncatedLogistic.of(*parts.components[1:], parts.whole)
+        cut = parts.within(parts.whole)
         gains = parts.components.log_weights.exp() / cut.rise
         at_the_start = (gains * cut.start).sum([0, 1])
 
@@ -172,40 +233,51 @@ class QuantisedMixture(Conditional):
             end = self.grid.bins(values)[1]
             ends = torch.broadcast_tensors(self.units.standardize(end), self.statistics.rank(end))
             total = (gains * cut.sigmoid(torch.stack(ends).unsqueeze(1))).sum([0, 1])
-            if len(points):
+            if with_points and len(points):
                 total = total + (point_masses * (points <= values)).sum(0)
             return (total - at_the_start).clamp(0, 1)
 
         return cumulative
 
-    def _summed_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        values = self.grid.numbered(torch.arange(self.variable.count, device=like.device))
-        values = values.reshape(-1, *[1] * like.dim())
-        cumulative = self._cumulative(like.dim())
+    def _summed(self, like: Tensor) -> Pieces:
+        """The components' mass on each value of the observed range."""
+        usual = self.variable.usual_places
+        places = torch.arange(max(usual.start - 1, 0), usual.stop, device=like.device)
+        values = self.grid.numbered(places).reshape(-1, *[1] * like.dim())
+        cumulative = self._cumulative(like.dim(), with_points=False)
         size = chunk_size(like.numel() * self.outputs.shape[-2:].numel())
-        levels = [cumulative(block) for block in values[:-1].split(size) if len(block)]
-        zeros = torch.zeros_like(like)[None]
-        masses = torch.cat([zeros, *levels, zeros + 1]).diff(dim=0)
-        return pooled(masses.clamp(min=0), values, 0.0)
+        levels = torch.cat([torch.zeros_like(like)[None], *map(cumulative, values.split(size))])
+        masses = levels.diff(dim=0).clamp(min=0)[-len(usual) :]
+        return Pieces(masses, values[-len(usual) :], torch.zeros_like(masses))
 
-    def _integrated_moments(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """By the trapezoid rule over each component's quantiles."""
-        points, parts = self.parameters(like.dim())
-        cut = TruncatedLogistic.of(*parts.components[1:], parts.whole)
-        levels, shares = quadrature(NODES, like.new_zeros(()))
-        means = [points.nan_to_num().expand(-1, *like.shape)]
-        variances = [torch.zeros_like(means[0])]
-        size = chunk_size(NODES * like.numel())
+    def _tails(self, parts: Parameters, like: Tensor) -> Iterator[Pieces]:
+        """The components' mass beyond each end of the observed range, if there is room."""
+        usual = self.variable.usual_places
+        for places in (range(usual.start), range(usual.stop, int(self.variable.count))):
+            if places:
+                ends = self.grid.numbered(torch.tensor([places[0], places[-1]], device=like.device))
+                span = self.statistics.span(*ends.reshape(2, *[1] * like.dim()))
+                interval = span.on_both_scales(self.units, like.dtype)
+                weights = parts.truncated().log_masses(parts.point_weights[:0], interval).exp()
+                yield Pieces(weights, *self._integrated(parts, interval, TAIL_NODES, like))
+
+    def _integrated(
+        self, parts: Parameters, interval: Interval, nodes: int, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each component's mean and variance (2K, ...) in an interval, over its quantiles."""
+        cut = parts.within(interval)
+        levels, shares = quadrature(nodes, like.new_zeros(()))
+        means, variances = [], []
+        size = chunk_size(nodes * like.numel())
         for ranked in range(2):
             for some in zip(*(part[ranked].split(size) for part in cut), strict=True):
                 # The nodes come last, since a search is faster through ascending numbers.
-                z = TruncatedLogistic(*(part.unsqueeze(-1) for part in some)).quantile(levels)
+                z = CutComponents(*(part.unsqueeze(-1) for part in some)).quantile(levels)
                 x = self.statistics.unrank(z) if ranked else self.units.unsqueeze(-1).restore(z)
                 values = self.grid.nearest(x)
                 means.append(values @ shares)
                 variances.append((values - means[-1].unsqueeze(-1)).square() @ shares)
-        weights = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)]).exp()
-        return pooled(weights, torch.cat(means), torch.cat(variances))
+        return torch.cat(means), torch.cat(variances)
 
     def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
         choice = torch.broadcast_tensors(uniforms.choice, self.like)[0]
@@ -220,7 +292,10 @@ class QuantisedMixture(Conditional):
         interval = Interval(*(end[0, 0].where(linear, end[1, 0]) for end in part.interval))
         by_row = (tensor.flatten(0, 1).movedim(0, -1) for tensor in part.parts.components[1:])
         location, scale = (entry(tensor, component) for tensor in by_row)
-        z = TruncatedLogistic.of(location, scale, interval).quantile(uniforms.place.to(scale.dtype))
+        taper = self.statistics.taper[0].where(linear, self.statistics.taper[1])
+        z = CutComponents.of(location, scale, taper, interval).quantile(
+            uniforms.place.to(scale.dtype)
+        )
         x = self.units.restore(z).where(linear, self.statistics.unrank(z))
         x = self.grid.nearest(x).clamp(part.first, part.last)
         if count:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True, repr=False)
 class Description:
@@ -28,6 +30,11 @@ class Description:
         width: The probability of a rounded value is divided by this, to give its score.
         widths: The same for each spike.
         unit: The length, in the user's units, per which a density is measured.
+        observed: The least and the greatest training cell, unless bounds were declared.
+        endless: Whether ``low`` and ``high`` only stand for an open end, far from every cell.
+        taper: That of the ranked components' tails.
+        knee: The deviations of a linear prediction, beyond which a residual is compressed.
+        least_weight: The share of the components' weight, below which one of them fades out.
     """
 
     low: float
@@ -49,6 +56,34 @@ class Description:
     width: float = 1.0
     widths: tuple[float, ...] = ()
     unit: float = 1.0
+    observed: tuple[float, ...] = ()
+    endless: tuple[bool, bool] = (False, False)
+    taper: float = 0.0
+    knee: float = 4.0
+    least_weight: float = 0.0
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The lowest and the highest value, infinite where the range is open."""
+        return -math.inf if self.endless[0] else self.low, math.inf if self.endless[
+            1
+        ] else self.high
+
+    @property
+    def usual_range(self) -> tuple[float, float]:
+        """The values that the ``observed`` cells stand for, or else the whole range."""
+        if self.listed or not self.observed:
+            return self.low, self.high
+        low, high = np.round(self.observed, self.digits) if self.step else self.observed
+        return float(low) + 0.0, float(high) + 0.0
+
+    @property
+    def usual_places(self) -> range:
+        """Where the values of that range lie among those of a rounded variable."""
+        if self.listed:
+            return range(len(self.listed))
+        first, last = (round((end - self.low) / self.step) for end in self.usual_range)
+        return range(first, last + 1)
 
     @property
     def count(self) -> float:

@@ -13,6 +13,7 @@ from ..scales import FREQUENT, fit_scale
 from ..variable import Variable
 from .description import count_of_steps
 from .grid import DUST, edges_between
+from .tapered import NORMAL_TAPER
 from .variable import Quantised
 
 MAX_DIGITS = 9
@@ -27,6 +28,9 @@ MAX_SOURCES = 6
 COMPARED_CELLS = 2**28  # in the search for copy sources
 NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
+KNEE = 8.0  # deviations: a logistic has so little mass beyond, that few draws are stretched far
+STRAY_ROWS = 30  # a component is stray if it is worth fewer of the training rows
+STRAY_WEIGHT = 0.005  # and has less than this share of the weight
 
 NORMAL = NormalDist()
 
@@ -55,8 +59,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
     spread = _spread(cells)
     listed = bounds is None and _is_complete(tally, rounding.step)
     low, high = values[0], values[-1]
-    if bounds is not None:
-        low, high = _widened(values, bounds, rounding, spread)
+    widest = _widened(low, high, bounds, rounding, spread) if bounds else (low, high)
     excess = _excess(tally, listed, rounding.step)
     spikes = np.argsort(-excess, kind="stable")[: min(np.count_nonzero(excess), MAX_SPIKES)]
     rest = tally.counts.astype(float)
@@ -72,7 +75,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
     unit = 1.0
     has_density = not listed and bool(rounding.digits or not rounding.step)
     if len(spikes):
-        has_density = not listed and count_of_steps(low, high, rounding.step) > MAX_LISTED
+        has_density = not listed and count_of_steps(*widest, rounding.step) > MAX_LISTED
         unit = _deviation(cells) if has_density else 1.0
     width = rounding.step / unit if has_density and rounding.step else 1.0
     widths = np.full(len(values), width)
@@ -89,7 +92,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
         heaped = listed or excess[end] > 0 or tally.counts[end] > 1
         return NOVEL + math.log(0.5 / tally.counts[end] * (thinning if heaped else 1.0))
 
-    return Quantised(
+    variable = Quantised(
         low=float(low),
         high=float(high),
         knots=tuple(knots.tolist()),
@@ -107,7 +110,10 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
         width=width,
         widths=tuple(widths[spikes].tolist()),
         unit=unit,
+        taper=NORMAL_TAPER,
+        knee=KNEE,
     )
+    return with_bounds(variable, *bounds) if bounds else variable
 
 
 def with_copy_sources(
@@ -133,11 +139,26 @@ def with_copy_sources(
     return result
 
 
+def with_least_weight(variable: Variable, rows: int) -> Variable:
+    """The type for a model that was fitted to so many rows, whose stray components fade out."""
+    if not isinstance(variable, Quantised):
+        return variable
+    return dataclasses.replace(variable, least_weight=min(STRAY_ROWS / rows, STRAY_WEIGHT))
+
+
 def with_range(variable: Quantised, low: float, high: float) -> Quantised:
     """With a slightly wider range, to whose ends its outer knots move."""
     first, *inner, last = variable.knots
     knots = min(low, first), *inner, max(high, last)
     return dataclasses.replace(variable, low=low, high=high, knots=knots)
+
+
+def with_bounds(variable: Quantised, low: float, high: float) -> Quantised:
+    """With its values continued out to two bounds, which may be infinite."""
+    rounding = Rounding(variable.step, variable.digits)
+    first, last = _widened(*variable.bounds, (low, high), rounding, variable.spread)
+    endless = math.isinf(low), math.isinf(high)
+    return dataclasses.replace(variable, low=float(first), high=float(last), endless=endless)
 
 
 def stands_out(counts: np.ndarray, usual: np.ndarray) -> np.ndarray:
@@ -200,15 +221,15 @@ def _is_complete(tally: Tally, step: float) -> bool:
 
 
 def _widened(
-    values: np.ndarray, bounds: tuple[float, float], rounding: Rounding, spread: float
+    low: float, high: float, bounds: tuple[float, float], rounding: Rounding, spread: float
 ) -> tuple[float, float]:
-    """The outermost values within ``bounds``."""
-    below = min(values[0] - bounds[0], REACH * spread)
-    above = min(bounds[1] - values[-1], REACH * spread)
+    """The outermost values within ``bounds``, if those from ``low`` to ``high`` go on."""
+    below = min(low - bounds[0], REACH * spread)
+    above = min(bounds[1] - high, REACH * spread)
     if not rounding.step:
-        return max(values[0] - below, bounds[0]), min(values[-1] + above, bounds[1])
+        return max(low - below, bounds[0]), min(high + above, bounds[1])
     below, above = np.floor(np.array([below, above]) / rounding.step + 1e-6) * rounding.step
-    return round(values[0] - below, rounding.digits), round(values[-1] + above, rounding.digits)
+    return round(low - below, rounding.digits) + 0.0, round(high + above, rounding.digits) + 0.0
 
 
 def _excess(tally: Tally, listed: bool, step: float) -> np.ndarray:

@@ -21,6 +21,7 @@ from ..noise import Uniforms
 from ..units import Units
 from .conditional import QuantisedMixture
 from .number_line import NumberLine, Window
+from .tapered import from_logits, in_logits
 
 
 class Smoothed(NamedTuple):
@@ -30,6 +31,7 @@ class Smoothed(NamedTuple):
     units: Units  # (...)
     components: Components  # (2, C, ...), linear and ranked
     whole: Interval  # (2, 1, ...), the range on both scales, to which they are cut
+    taper: Tensor  # (2, 1, ...), of their tails
     heap_weights: Tensor  # (J, ...), logs
 
     @property
@@ -51,7 +53,11 @@ class Smoothed(NamedTuple):
         components = Components(*(part[:, :, *added].float() for part in self.components))
         whole = Interval(*(end[:, :, *added].float() for end in self.whole))
         interval = window.bins.on_both_scales(self.units, torch.float32)
-        inside, within = (LOGISTIC.log_mass(components.measure(own)) for own in (interval, whole))
+        taper = self.taper[:, :, *added].float()
+        inside, within = (
+            LOGISTIC.log_mass(in_logits(components.measure(own), taper))
+            for own in (interval, whole)
+        )
         log_masses = (components.log_weights - within + inside).flatten(0, 1)
         if self.line.heaped:
             heaps, ranges = self._heaps(window.x)
@@ -62,17 +68,18 @@ class Smoothed(NamedTuple):
 
     def draw(self, uniforms: Uniforms) -> Tensor:
         # Each component is a logistic within an interval: the linear, the ranked, and the heaps.
-        within = self.components.measure(self.whole)
+        within = in_logits(self.components.measure(self.whole), self.taper)
         heaps, heap_ranges = self._heaps(self.like)
-        own = *self.components, *within
-        of_heaps = self.heap_weights, *heaps[1:], *heap_ranges
+        own = *self.components, self.taper.expand_as(within.lower), *within
+        of_heaps = self.heap_weights, *heaps[1:], self.taper.new_zeros(()), *heap_ranges
         log_weights, *parts = (
             torch.cat([a.flatten(0, 1), b.expand_as(self.heap_weights)]).movedim(0, -1)
             for a, b in zip(own, of_heaps, strict=True)
         )
         index = pick(log_weights, uniforms.choice)
-        location, scale, *ends = (entry(part, index) for part in parts)
-        z = location + scale * LOGISTIC.draw_within(Interval(*ends), uniforms.place)
+        location, scale, taper, *ends = (entry(part, index) for part in parts)
+        logits = LOGISTIC.draw_within(Interval(*ends), uniforms.place)
+        z = location + scale * from_logits(logits, taper)
 
         count = self.components.scales.shape[1]
         linear = index < count
@@ -154,7 +161,9 @@ def smoothed(
         share = torch.cat([own.components.log_weights.flatten(0, 1), heap_weights])
         share = share.logsumexp(0)
     components = own.components._replace(log_weights=own.components.log_weights - share)
-    number = Smoothed(line, conditional.units, components, own.whole, heap_weights - share)
+    number = Smoothed(
+        line, conditional.units, components, own.whole, own.taper, heap_weights - share
+    )
     if not points:
         return number
     log_shares = torch.stack([share, *(point_weights[k] for k in points)], -1)

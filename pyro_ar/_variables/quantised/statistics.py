@@ -89,6 +89,7 @@ class Statistics(NamedTuple):
     widths: Tensor  # (C, 1 + S), of a copy and then of each spike
     width: Tensor
     unit: Tensor
+    taper: Tensor  # (2, C), of the linear and the ranked components
     penalty: Penalty
     whole: Bins  # of all the values
 
@@ -153,7 +154,9 @@ class StatisticArrays:
 
     def tensors(self, dtype: torch.dtype, device: torch.device) -> Statistics:
         x = torch.empty((), dtype=dtype, device=device)
-        *grid, width, unit, below, above, between, spread = constant(self.numbers, x).squeeze(-1)
+        *grid, width, unit, taper, below, above, between, spread = constant(
+            self.numbers, x
+        ).squeeze(-1)
         kinds = self.stepped, self.listed, self.stepped | self.listed
         tables = constant(self.values, x), constant(self.edges, x)
         knots, scores = constant(self.lines, x)
@@ -168,6 +171,7 @@ class StatisticArrays:
             widths=constant(self.widths, x),
             width=width,
             unit=unit,
+            taper=torch.stack([torch.zeros_like(taper), taper]),
             penalty=Penalty(below, above, between, spread),
             whole=Bins(*constant(self.whole, x).squeeze(-1)),
         )
@@ -181,7 +185,7 @@ _kept = functools.lru_cache(maxsize=KEPT_CONSTANTS)(
 def _numbers(v: Description) -> list[float]:
     tolerance = 1e-3 * min(np.diff(v.listed), default=1.0)
     grid = [v.low, v.high, v.origin, v.step, 10.0**v.digits, tolerance]
-    return [*grid, v.width, v.unit, v.below, v.above, v.between, v.spread]
+    return [*grid, v.width, v.unit, v.taper, v.below, v.above, v.between, v.spread]
 
 
 def _paired(linear: Tensor, ranked: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from ..._tensors import precise, widened
 from ..mixture import starting_components
+from ..real import Real
 from ..units import Units
 from ..variable import Variable
 from .conditional import QuantisedMixture
@@ -67,7 +68,12 @@ class Quantised(Description, Variable):
 
     @property
     def support(self) -> constraints.Constraint:
-        return GridSupport(self) if self.rounded else constraints.interval(self.low, self.high)
+        return GridSupport(self) if self.rounded else self.line
+
+    @property
+    def line(self) -> constraints.Constraint:
+        """The numbers between its ends, whether or not rounding allows them."""
+        return Real(low=self.ends[0], high=self.ends[1]).support
 
     def conditional(self, outputs: Tensor, units: Units) -> QuantisedMixture:
         return self.mean_of_members(outputs.unsqueeze(-2), units)
@@ -124,9 +130,8 @@ class Quantised(Description, Variable):
 
     def __repr__(self) -> str:
         values = f"values={len(self.listed)}" if self.listed else f"step={self.step:g}"
-        return (
-            f"Quantised(low={self.low:g}, high={self.high:g}, {values}, spikes={len(self.spikes)})"
-        )
+        low, high = self.ends
+        return f"Quantised(low={low:g}, high={high:g}, {values}, spikes={len(self.spikes)})"
 
 
 class GridSupport(constraints.Constraint):
