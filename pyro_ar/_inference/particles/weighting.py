@@ -25,7 +25,9 @@ from .population import KEPT, Population, normalized
 from .proposal import ExploringProposal
 from .solver import ParticleSolution, Sampler
 
-DRAWS_PER_PARTICLE = 256  # at most, which cost about as much as tempering
+ENOUGH = 0.25  # effective draws for each particle
+CHEAP = 4  # draws for each particle, within which marginals aim as high as moves would
+TEMPERING = 100  # about the passes over all the factors that a tempered particle takes
 HIDDEN = 64  # about the numbers that a factor needs for one draw, besides its outputs
 
 
@@ -116,7 +118,7 @@ class WeightingSampler(Sampler):
             for rows in query.index.split(chunk_size(self.particles * len(query.schema))):
                 draws = self._enough_draws(query.select(rows), noise.branch(2))
                 ess = draws.ess_by_row()
-                left[rows] = ess < self._wanted
+                left[rows] = ess < ENOUGH * self.particles
                 if len(index := torch.nonzero(~left[rows])[:, 0]):
                     found = draws.population().select(index)
                     solution = ParticleSolution(draws.query.select(index), found)
@@ -125,28 +127,29 @@ class WeightingSampler(Sampler):
         if left.any():
             yield from super().solutions(query.select(torch.nonzero(left)[:, 0]), noise)
 
-    @property
-    def _wanted(self) -> float:
-        """The effective size that moves would aim for, or half of it for the evidence alone."""
-        return KEPT * self.particles * (1 if self.marginals else 0.5)
-
     def _enough_draws(self, query: Query, noise: Noise) -> WeightedDraws:
         """Double each cluster's draws until they are enough, or are plainly not going to be."""
         draws = WeightedDraws(query, self.particles if self.marginals else 1)
         width = len(query.schema) + max(variable.outputs for variable in query.schema) + HIDDEN
         pending = torch.arange(len(draws.counts), device=query.rows.device)
-        most = DRAWS_PER_PARTICLE * self.particles
+        most = TEMPERING * self.particles * len(query.schema) / draws.clusters.cells.sum(-1)
         done = 0
         while len(pending):
-            count = min(max(done, math.ceil(2 * self._wanted), MIN_TRIAL), chunk_size(width))
+            count = min(
+                max(done, self.particles // (1 if self.marginals else 2), MIN_TRIAL),
+                chunk_size(width),
+            )
             for index in pending.split(chunk_size(count * width)):
                 own = noise.branch(done)
                 if noise.shared and not done:  # later, its sort would cost as much as the draws
                     own = EvenNoise(own.next_seed())
                 draws.extend(index, count, own)
             done += count
-            ess = draws.ess[pending]
-            pending = pending[(ess < self._wanted) & (ess * most > self._wanted * done)]
+            aims_high = self.marginals and done < CHEAP * self.particles
+            wanted = (KEPT if aims_high else ENOUGH) * self.particles
+            is_short = draws.ess < wanted
+            can_reach = draws.ess * most > wanted * done
+            pending = pending[(is_short & can_reach)[pending]]
         return draws
 
 
