@@ -13,9 +13,9 @@ from .._variables.scales import frequent_value, is_outlier
 
 FEW_VALUES = 8  # numbers with no more distinct values are read as labels
 MAX_LEVELS = 64  # the rarest labels beyond these share one level
-POINT_MASS = 0.2  # numbers with this share on one value are predicted by bins, not by a density
+POINT_MASS = 0.2  # the share of numbers on one value, from which it has a probability of its own
 KNOTS = 11  # of a spline: enough for a few bends, and cheap in a Gram matrix
-JITTER = 0.01  # noise added to a number, in interquartile ranges: an exact law has no density
+JITTER = 0.01  # the least noise added to a number, in interquartile ranges: exact laws need it
 EXTREME = 1e3  # typical deviations; a line through values beyond that would drown the rest
 WARP_GAIN = 0.1  # the nats a row by which a warp must make a column more Gaussian
 
@@ -51,9 +51,13 @@ class Encoding(ABC):
 
     Attributes:
         values: The column (N,) without its units, and with NaN for a hole.
-        blur: Noise (N,) that it gets as a child, so that a density cannot pile up on ties.
-        levels: How many codes predict it as a child, or 0 if a density does.
-        warps: The scales on which that density may be fitted.
+        jitter: Noise (N,) that it gets as a child, so that a density cannot pile up on ties.
+        step: The width of that noise, which fills the gaps between counts or rounded numbers.
+        point_mass: A value on which many of a number's cells lie, if there is one.
+        levels: How many codes it has as a child. A number has none, or 0 and 1 for on and off its
+            point mass.
+        warps: The scales on which a number's density may be fitted, apart from any point mass.
+        censored: -1 or 1 if a point mass is its lowest or its highest value, and otherwise 0.
         tabular: Whether the codes say all there is, so that it can index a table as a parent.
         groups: The group (F,) of each feature. A regression shrinks each group as one.
         variances: The prior variance (F,) of each feature's slope, relative to its group.
@@ -62,8 +66,11 @@ class Encoding(ABC):
 
     values: np.ndarray
     jitter: np.ndarray
+    step: float = 0.0
+    point_mass: float | None = None
     levels: int
     warps: tuple[Warp, ...] = ()
+    censored: int = 0
     tabular: bool
     groups: np.ndarray
     variances: np.ndarray
@@ -123,22 +130,20 @@ class NumberEncoding(Encoding):
         low, middle, high = np.quantile(np.unique(raw[seen]), [0.25, 0.5, 0.75])
         self.values = (raw - middle) / (high - low)
         known = self.values[seen]
-        self.jitter = seen * JITTER * rng.uniform(-0.5, 0.5, len(raw))
-        self.warps = _warps(known, self.jitter[seen])
+        self.step = max(np.diff(np.unique(known)).min(), JITTER)
+        self.jitter = seen * self.step * rng.uniform(-0.5, 0.5, len(raw))
         self.point_mass = frequent_value(torch.from_numpy(self.values[seen & scored]), POINT_MASS)
+        self.levels = 0 if self.point_mass is None else 2
+        smooth = seen & (self.values != self.point_mass)
+        self.censored = int(self.point_mass == known.max()) - int(self.point_mass == known.min())
+        self.warps = _warps(self.values[smooth], self.jitter[smooth])
         self._fit_features(known)
-        self.levels = 0
-        if self.point_mass is not None:
-            others = known[known != self.point_mass]
-            self.cuts = np.unique(np.quantile(others, [0.25, 0.5, 0.75], method="lower"))
-            self.cuts = self.cuts[self.cuts < others.max()]
-            self.levels = len(self.cuts) + 2
 
     def features(self, values: np.ndarray) -> np.ndarray:
         return self.rotation @ self._terms(values)
 
     def codes(self, values: np.ndarray) -> np.ndarray:
-        return np.where(values == self.point_mass, 0, 1 + self.cuts.searchsorted(values))
+        return (values != self.point_mass).astype(int)
 
     def _terms(self, values: np.ndarray) -> np.ndarray:
         """A constant, the line on each scale, any point mass's indicator, and the cubics."""

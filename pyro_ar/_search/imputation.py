@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from .columns import Encoding
 from .orders import EdgeRules, Graph
@@ -120,7 +121,7 @@ def _proposals(
     """Values for the holes to choose from, the current ones among them."""
     column = cells.column
     current = cells.values[holes]
-    if column.levels:  # a value from each level
+    if column.tabular:  # a value from each level
         known = column.values[~column.holes]
         codes = column.codes(known)
         options = np.stack(
@@ -128,9 +129,33 @@ def _proposals(
         )
         options[column.codes(current), np.arange(len(holes))] = current
         return Proposals(options, np.zeros(options.shape), np.log(np.bincount(codes))[:, None])
+    if column.levels:
+        return _beside_a_point_mass(column, current, rng)
     warp = column.warps[-1]
     steps = np.arange(GRID)[:, None] - rng.integers(GRID, size=len(holes))
     grid = warp(current) + spacing * steps
     options = warp.invert(grid)
     log_slopes = warp.log_slope(options)
     return Proposals(options, -log_slopes, log_slopes - grid**2 / 2)
+
+
+def _beside_a_point_mass(
+    column: Encoding, current: np.ndarray, rng: np.random.Generator
+) -> Proposals:
+    """The point itself, and draws from a Gaussian on the column's scale, by importance sampling.
+
+    A grid around the current value could not weigh the point against the whole of the density.
+    """
+    known = column.values[~column.holes]
+    is_point = column.codes(known) == 0
+    warp = column.warps[-1]
+    white = rng.normal(size=(GRID, len(current)))
+    white[0] = np.where(column.codes(current) == 1, warp(current), white[0])
+    drawn = warp.invert(white)
+    log_density = warp.log_slope(drawn) - (white**2 + np.log(2 * np.pi)) / 2
+    ones = np.ones((1, len(current)))
+    return Proposals(
+        values=np.vstack([known[is_point][0] * ones, drawn]),
+        log_widths=np.vstack([0 * ones, -log_density - np.log(GRID)]),
+        log_marginal=np.vstack([scipy.special.logit(is_point.mean()) * ones, log_density]),
+    )

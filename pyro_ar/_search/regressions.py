@@ -1,4 +1,4 @@
-"""A child given any parents: logistic regressions for labels, and Student's t for numbers."""
+"""A child given any parents: logistic regressions for labels; Student's t or Tobit for numbers."""
 
 import math
 from dataclasses import replace
@@ -18,11 +18,12 @@ from .ridge import (
     effects,
     spread_effects,
 )
-from .rows import FamilyData
+from .rows import ColumnData, FamilyData
 from .tables import TableModel
 
 LOG_SPREADS = (-12.0, 5.0)  # bounds on the logarithm of a spread, against overflow
 FREEDOMS = (2.0, 5.0, 15.0, 100.0)  # from very heavy tails to nearly Gaussian ones
+LEAST_EXCESS = 0.01  # so that one step narrows a Tobit model's spread at most tenfold
 
 
 class LogisticModel:
@@ -119,6 +120,63 @@ class StudentModel:
     def _row_weight(self, squares: np.ndarray) -> np.ndarray:
         """The weight that Student's t gives a row, from its squared noise."""
         return (self.freedom + 1) / (self.freedom + squares)
+
+
+class TobitModel:
+    """A Gaussian regression whose values beyond an end all fall on that end (Tobin 1958)."""
+
+    def __init__(self, family: FamilyData, warp: Warp) -> None:
+        self.warp = warp
+        child = family.child
+        weights = family.weights
+        y = self._warped(child)
+        centre = Ridge(effects(family.parents, len(y)), np.zeros(len(y)))
+        centre.step(weights * y, weights)
+        self.spread = math.sqrt(weights @ (y - centre.fitted) ** 2 / weights.sum() + 1e-9)
+
+        self.evidence = -math.inf
+        for _ in range(MAX_STEPS):
+            mean, variance = _censored_moments(child, (y - centre.fitted) / self.spread)
+            centre.step(weights * mean / self.spread, weights * (1 - variance) / self.spread**2)
+
+            noise = (y - centre.fitted) / self.spread
+            mean, _ = _censored_moments(child, noise)
+            excess = weights @ (mean * noise) / (weights @ child.codes)  # 1 at the best spread
+            self.spread *= math.sqrt(max(excess, LEAST_EXCESS))
+
+            previous = self.evidence
+            self.evidence = weights @ self._log_prob(child, centre.fitted) - centre.occam
+            if abs(self.evidence - previous) < TOLERANCE:
+                break
+        self.centre = centre.line
+
+    def log_prob(self, family: FamilyData) -> np.ndarray:
+        centre = self.centre(effects(family.parents, len(family.weights)))
+        return self._log_prob(family.child, centre)
+
+    def residuals(self, family: FamilyData) -> np.ndarray:
+        centre = self.centre(effects(family.parents, len(family.weights)))
+        noise = (self._warped(family.child) - centre) / self.spread
+        return _censored_moments(family.child, noise)[0][None]
+
+    def _log_prob(self, child: ColumnData, centre: np.ndarray) -> np.ndarray:
+        noise = (self._warped(child) - centre) / self.spread
+        log_density = -(noise**2 + math.log(2 * math.pi)) / 2 - math.log(self.spread)
+        log_beyond = scipy.special.log_ndtr(-child.column.censored * noise)
+        return np.where(child.codes, log_density + self.warp.log_slope(child.jittered), log_beyond)
+
+    def _warped(self, child: ColumnData) -> np.ndarray:
+        """A cell on the end stands for all that lies beyond the inner edge of its step."""
+        edge = child.values - child.column.censored * child.column.step / 2
+        return self.warp(np.where(child.codes, child.jittered, edge))
+
+
+def _censored_moments(child: ColumnData, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance (N,) of each row's true noise, which on the end lies beyond this."""
+    side = child.column.censored
+    mean = side * math.sqrt(2 / math.pi) / scipy.special.erfcx(side * noise / math.sqrt(2))
+    variance = (1 - mean * (mean - noise)).clip(0, 1)
+    return np.where(child.codes, noise, mean), np.where(child.codes, 0, variance)
 
 
 def _binary(block: FeatureBlock, y: np.ndarray, weights: np.ndarray) -> tuple[Slopes, float]:

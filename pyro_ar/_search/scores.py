@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from . import tables
-from .regressions import LogisticModel, StudentModel
+from .regressions import LogisticModel, StudentModel, TobitModel
 from .ridge import GROUP_COST, gram
 from .rows import CompletedData, FamilyData
 
@@ -34,23 +34,54 @@ class LocalModel(Protocol):
         """What the model leaves unexplained (R, N), with zero mean if it is right."""
 
 
+class TwoPartModel:
+    """Whether a number lies off its point mass and, if so, where (Cragg 1971)."""
+
+    def __init__(self, family: FamilyData) -> None:
+        self.whether = _best_for_codes(family)
+        self.where = _best_density(family[family.child.codes == 1])
+        self.evidence = self.whether.evidence + self.where.evidence
+
+    def log_prob(self, family: FamilyData) -> np.ndarray:
+        return self.whether.log_prob(family) + family.child.codes * self.where.log_prob(family)
+
+    def residuals(self, family: FamilyData) -> np.ndarray:
+        where = family.child.codes * self.where.residuals(family)
+        return np.concatenate([self.whether.residuals(family), where])
+
+
 def best_model(family: FamilyData) -> LocalModel:
     """Fit each kind of conditional that suits the family, and keep the most evident."""
-    models: list[LocalModel] = []
-    if not family.child.column.levels:
-        models += [StudentModel(family, warp) for warp in family.child.column.warps]
-    elif not tables.suits(family):
-        models.append(LogisticModel(family))
-    else:
-        models.append(tables.TableModel(family))
-        if len(family.parents) > 1 and tables.cells(family) * ROWS_PER_CELL > family.weights.sum():
-            models.append(LogisticModel(tables.pooled(family)))
+    column = family.child.column
+    if column.tabular:
+        return _best_for_codes(family)
+    if column.point_mass is None:
+        return _best_density(family)
+    if not family.weights @ family.child.codes:  # no row shows anything but the point mass
+        return _best_for_codes(family)
+    models: list[LocalModel] = [TwoPartModel(family)]
+    if column.censored:
+        models += [TobitModel(family, warp) for warp in column.warps]
+    return max(models, key=lambda model: model.evidence)
+
+
+def _best_density(family: FamilyData) -> LocalModel:
+    models = [StudentModel(family, warp) for warp in family.child.column.warps]
+    return max(models, key=lambda model: model.evidence)
+
+
+def _best_for_codes(family: FamilyData) -> LocalModel:
+    if not tables.suits(family):
+        return LogisticModel(family)
+    models: list[LocalModel] = [tables.TableModel(family)]
+    if len(family.parents) > 1 and tables.cells(family) * ROWS_PER_CELL > family.weights.sum():
+        models.append(LogisticModel(tables.pooled(family)))
     return max(models, key=lambda model: model.evidence)
 
 
 def best_evidence(family: FamilyData) -> float:
     """The log-evidence of the best account of the child."""
-    if not tables.suits(family):
+    if not (family.child.column.tabular and tables.suits(family)):
         return best_model(family).evidence
     family = tables.pooled(family)
     return max(best_model(family).evidence, tables.nested_evidence(family))
@@ -113,8 +144,6 @@ class LeastSquaresScore(GraphScore):
             self.inputs.append(place(cells.features[: None if column.tabular else LINEAR_FEATURES]))
             if column.tabular:
                 targets = [(self.inputs[-1], 0.0)]
-            elif column.levels:
-                targets = [(place(cells.codes == np.arange(1, column.levels)[:, None]), 0.0)]
             else:
                 targets = [
                     (place(warp(cells.jittered)[None]), weights @ warp.log_slope(cells.jittered))
@@ -129,7 +158,7 @@ class LeastSquaresScore(GraphScore):
         self.surplus_rows = [np.flatnonzero(shared > own) for own in rows.weights]
 
     def evidence(self, child: int, parents: Sequence[int]) -> float:
-        if not self.rows.cells[child].column.levels:
+        if not self.rows.cells[child].column.tabular:
             return self._least_squares(child, parents)
         if tables.suits(family := self.rows.family(child, parents)):
             return tables.TableModel(family).evidence
