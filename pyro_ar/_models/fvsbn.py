@@ -125,7 +125,7 @@ class FVSBNModule(AutoregressiveModule):
         bias = shifted_bias(self.bias, self._context(context), self.context_weight)
         return from_chain(FVSBN, FVSBNChain(self._schema, self.weight, bias))
 
-    def _start(self, x: Tensor, context: Tensor | None) -> None:
+    def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
         pairs = zip(self._schema, x.T.contiguous(), strict=True)
         self.bias[:] = torch.cat([start.marginal(start.Column(*pair)) for pair in pairs])
 

@@ -30,6 +30,9 @@ class Sample(NamedTuple):
     x: Tensor  # (N, D), with NaN in the missing cells
     context: Tensor | None  # (N, C); None leaves any context unscaled
     training: int  # units come from all the rows, and weights from this many of the first
+    # How many of the rows are worth an independent one in a test. It is infinite if any cell is a
+    # guess from its range, or was set by an experiment.
+    design_effect: float = 1.0
 
 
 class Internals(NamedTuple):
@@ -184,7 +187,7 @@ class AutoregressiveModule(DensityModule):
             self._initial_checksum = None
         return self._initial_checksum is not None
 
-    def _start(self, x: Tensor, context: Tensor | None) -> None:
+    def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
         """Set starting weights from rows in the user's units and standardised contexts."""
         raise NotImplementedError
 
@@ -212,7 +215,7 @@ class AutoregressiveModule(DensityModule):
             self.context_loc[:], self.context_scale[:], self.context_tails = units
             context = self._context(sample.context[: sample.training])
         with keeping_frozen(self):
-            self._start(sample.x[: sample.training], context)
+            self._start(sample.x[: sample.training], context, sample.design_effect)
         self._initial_checksum = None
         self._warn_of_floors(sample.x[: sample.training], context)
 

@@ -173,7 +173,7 @@ class NADEModule(NADEWeights):
         output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
         return self._nade(self.activation, hidden_bias, output_bias)
 
-    def _start(self, x: Tensor, context: Tensor | None) -> None:
+    def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
         schema = self._schema
         z = self._units.standardize(x) if schema.any_scaled else x
         by_column = z.T.contiguous()

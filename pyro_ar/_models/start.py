@@ -65,7 +65,9 @@ def regression(column: Column, inputs: Tensor) -> tuple[Tensor, Tensor]:
     if line is None:
         return marginal(column), weight
     weight[variable.regressed] = line.slope.to(weight)
-    return _covering(column, variable.start(line.residuals.to(weight))), weight
+    outputs = variable.start(line.residuals.to(weight))
+    unexplained = min(float(line.residuals.var()), 1)  # of a standardised column
+    return _covering(column, variable.for_regression(outputs, unexplained)), weight
 
 
 def least_squares(column: Column, inputs: Tensor) -> Line | None:

@@ -150,9 +150,9 @@ class BayesianNetworkModule(AutoregressiveModule):
         hidden = self.hidden if kind == "neural" else 0
         return RegressionNodeModule(self._schema, column, parents, self.context_features, hidden)
 
-    def _start(self, x: Tensor, context: Tensor | None) -> None:
+    def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
         for node in self.nodes:
-            node.start(x, self._units)
+            node.start(x, self._units, design_effect)
 
     def _objective(self) -> Objective:
         return SmoothedLikelihood(self)
@@ -160,6 +160,9 @@ class BayesianNetworkModule(AutoregressiveModule):
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
         if "adjacency" in state and state["adjacency"].tolist() != self._edges:
             raise ValueError("these weights belong to a network with other edges")
+        for column, node in enumerate(self.nodes if "scale" in state else ()):
+            own = f"nodes.{column}."
+            node.make_room({k.removeprefix(own): v for k, v in state.items() if k.startswith(own)})
 
     def _config(self) -> dict[str, Any]:
         return {

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -82,9 +82,12 @@ class NodeModule(nn.Module):
         self.family = NodeFamily(schema.variables[column], tuple(parents), parent_variables)
         self.columns = [column, *parents]
 
-    def start(self, x: Tensor, units: Units) -> None:
+    def start(self, x: Tensor, units: Units, design_effect: float) -> None:
         """Set starting weights from whole rows (N, D) in the user's units."""
         raise NotImplementedError
+
+    def make_room(self, state: Mapping[str, Tensor]) -> None:
+        """For any buffers in the node's own ``state_dict`` whose size the rows decided."""
 
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:
         """See ``Objective.step_sizes``."""

@@ -1,17 +1,19 @@
 """Linear and neural nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._models import start
 from .._models.parameters import shifted_bias, weight
-from .._tensors import linear
+from .._models.terms import NO_TERMS, Terms, TermTable, find_terms, searched_rows, stored_terms
+from .._tensors import constant, linear, take
 from .._variables import Conditional, Schema, Units
 from .node import Node, NodeModule
 
@@ -28,10 +30,12 @@ class RegressionNode(Node):
     input_weight: Tensor | None  # (..., I, H)
     hidden_bias: Tensor | None  # (..., H)
     output_weight: Tensor | None  # (..., H, O)
+    term_table: TermTable  # whose factors are counted among the parents
+    term_weights: Tensor | None  # (10, P), if there are any terms
 
     event_dims: ClassVar = {
         **dict.fromkeys(["loc", "scale", "bias", "hidden_bias"], 1),
-        **dict.fromkeys(["tails", "weight", "input_weight", "output_weight"], 2),
+        **dict.fromkeys(["tails", "weight", "input_weight", "output_weight", "term_weights"], 2),
     }
 
     def conditional(self, parents: Sequence[Tensor]) -> Conditional:
@@ -39,17 +43,30 @@ class RegressionNode(Node):
         return self.family.variable.conditional(self._outputs(parents, units), units.column(0))
 
     def _outputs(self, parents: Sequence[Tensor], units: Units) -> Tensor:
-        pairs = zip(self.family.parent_variables, torch.broadcast_tensors(*parents), strict=True)
-        encoded = [
-            variable.encode(units.column(k).standardize(x))
-            for k, (variable, x) in enumerate(pairs, 1)
-        ]
+        z = [units.column(k).standardize(x) for k, x in enumerate(parents, 1)]
+        z = torch.broadcast_tensors(*z)
+        pairs = zip(self.family.parent_variables, z, strict=True)
+        encoded = [variable.encode(cells) for variable, cells in pairs]
         inputs = torch.cat(encoded, -1) if encoded else self.bias.new_zeros(0)
         outputs = self.bias + linear(inputs, self.weight)
+        if self.term_weights is not None:
+            values = Terms(self.term_table, self.term_weights).values(torch.stack(z, -1))
+            outputs = outputs + values @ constant(self._directions(), values)
         if self.input_weight is None or self.hidden_bias is None or self.output_weight is None:
             return outputs
         hidden = (self.hidden_bias + linear(inputs, self.input_weight)).relu()
         return outputs + linear(hidden, self.output_weight)
+
+    def _directions(self) -> np.ndarray:
+        """How far (P, O) each term moves each output."""
+        variable = self.family.variable
+        _, codes = self.term_table.target
+        directions = np.zeros((len(codes), variable.outputs))
+        if variable.one_hot:
+            directions[range(len(codes)), codes] = 1
+        else:
+            directions[:, variable.regressed] = np.where(codes == 0, -1, 1)[:, None]
+        return directions
 
 
 class RegressionNodeModule(NodeModule):
@@ -57,6 +74,7 @@ class RegressionNodeModule(NodeModule):
 
     weight: Tensor
     input_weight: Tensor | None
+    term_weights: Tensor | None
 
     def __init__(
         self,
@@ -87,6 +105,19 @@ class RegressionNodeModule(NodeModule):
             self.context_hidden_weight = weight(contexts, hidden, std=std) if contexts else None
         else:
             self.input_weight = None
+        self._keep(Terms.blank(NO_TERMS, self.bias))
+
+    def _keep(self, terms: Terms) -> None:
+        self.term_table = terms.table
+        for name, buffer in terms.buffers().items():
+            self.register_buffer(name, buffer)
+
+    def make_room(self, state: Mapping[str, Tensor]) -> None:
+        self._keep(Terms.blank(stored_terms(state, self._own_schema()), self.bias))
+
+    def _own_schema(self) -> Schema:
+        """That of the parents and then the node."""
+        return Schema.of([*self.family.parent_variables, self.family.variable], None)
 
     def _add_weight(self, name: str, inputs: int, outputs: int, std: float) -> None:
         """A root's is empty, which Pyro cannot sample. As a buffer it keeps its key in a state."""
@@ -113,12 +144,17 @@ class RegressionNodeModule(NodeModule):
             input_weight=self.input_weight,
             hidden_bias=hidden_bias,
             output_weight=self.output_weight,
+            term_table=self.term_table,
+            term_weights=self.term_weights,
         )
 
-    def start(self, x: Tensor, units: Units) -> None:
+    def start(self, x: Tensor, units: Units, design_effect: float) -> None:
         column, *parents = self.columns
         own = units.column(column)
-        cells = start.Column(self.family.variable, own.standardize(x[:, column]), own)
+        z = own.standardize(x[:, column])
+        if parents and self.output_weight is not None:
+            z = z - self._start_terms(x, units, design_effect)
+        cells = start.Column(self.family.variable, z, own)
         inputs = [
             variable.encode(start.inliers(x[:, parent], units.column(parent)))
             for parent, variable in zip(parents, self.family.parent_variables, strict=True)
@@ -128,6 +164,19 @@ class RegressionNodeModule(NodeModule):
             self.weight.copy_(slopes[self.varied].T)
         if self.output_weight is not None:
             self.output_weight.mul_(self.family.variable.step_sizes(self.bias))  # its noise blurs
+
+    def _start_terms(self, x: Tensor, units: Units, design_effect: float) -> Tensor | float:
+        """Find and keep the terms. Returns what they add (N,) to a standardised number's mean."""
+        column, *parents = self.columns
+        family = np.array([*parents, column])
+        x, units = take(x, family), units.columns(family)
+        complete = searched_rows(x[~x.isnan().any(-1)])
+        sources = {len(parents): range(len(parents))}
+        terms = find_terms(self._own_schema(), complete, units, sources, design_effect)
+        self._keep(terms)
+        if not self.family.variable.scaled:
+            return 0.0
+        return terms.values(units.standardize(x)).nansum(-1)
 
     @torch.no_grad()
     def step_sizes(self) -> dict[nn.Parameter, Tensor]:

@@ -68,7 +68,7 @@ class TableNodeModule(NodeModule):
             shift = linear(context, self.context_weight)
         return TableNode(self.family, self.logits.where(self.possible, -math.inf), shift)
 
-    def start(self, x: Tensor, units: Units) -> None:
+    def start(self, x: Tensor, units: Units, design_effect: float) -> None:
         """Smoothed counts over the rows in which the node and its parents are all known."""
         family = x[:, self.columns]
         own, *parents = family[~family.isnan().any(-1)].unbind(-1)

@@ -49,6 +49,7 @@ CLASSES = {
         *RETIRED_CLASSES,
     )
 }
+SIZED_BY_DATA = ("slopes", "terms", "term_weights")  # buffers that a new module lacks
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -165,8 +166,8 @@ def _compare(expected: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
         scale = name.removesuffix("tails") + "scale"
         if name.rpartition(".")[2] in OPTIONAL and scale in wanted:
             wanted[name] = (*wanted[scale][0], 2), floats
-        if name == "differencing.slopes":  # as many lags as the data asked for; loading checks them
-            wanted[name] = found[name][0], floats
+        if name.rpartition(".")[2] in SIZED_BY_DATA:  # loading checks their shapes
+            wanted[name] = found[name][0], torch.long if name.endswith("terms") else floats
     for name in sorted(wanted.keys() | found.keys()):
         if wanted.get(name) != found.get(name):
             raise ValueError(

@@ -56,7 +56,7 @@ class RowReader:
         if whole.x.isnan().all() and not any(rows.has_regions for rows in (train, valid) if rows):
             raise ValueError("every cell of data is NaN, so there is nothing to fit")
         context = None if self.form.context_shape is None else whole.context
-        return Sample(whole.x, context, len(kept[0].x))
+        return Sample(whole.x, context, len(kept[0].x), _design_effect(train, kept[0].weight))
 
     def initialize(self, model: DensityModule, outer: nn.Module, sample: Sample) -> None:
         """Start a model, which is the ``outer`` module itself or lies behind an encoder in it."""
@@ -145,6 +145,13 @@ def _by_weight(kept: Kept) -> Kept:
     total = kept.weight.cumsum(0)
     levels = (torch.arange(len(total), device="cpu") + 0.5).double() / len(total)
     return _chosen(kept, torch.searchsorted(total, levels * total[-1]))
+
+
+def _design_effect(rows: Rows, weights: Tensor) -> float:
+    """Kish's, for a sample that repeats rows by their weights (n,)."""
+    if rows.has_regions or (rows.weights is not None and rows.weights.dim() == 2):
+        return math.inf
+    return float(weights.square().mean() / weights.mean().square())
 
 
 def _joined(parts: list[Kept]) -> Kept:

@@ -15,7 +15,7 @@ from .distribution import OrderlessNADE
 from .objective import OrderlessObjective
 from .separate.weights import SeparateWeights
 from .shared.weights import SharedWeights
-from .weights import Tensors, Weights
+from .weights import Resized, Tensors, Weights
 
 
 class OrderlessNADEModule(AutoregressiveModule):
@@ -83,7 +83,7 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _build(self, weights: Weights) -> None:
         self._weights = weights
         parameters = weights.parameters(self._hidden, self._depth)
-        buffers = weights.buffers()
+        buffers = {**weights.buffers(), **weights.room_for({}, self.scale)}
         for name, parameter in parameters.items():
             self.register_parameter(name, parameter)
         for name, buffer in buffers.items():
@@ -94,8 +94,8 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _tensors(self) -> Tensors:
         return {name: getattr(self, name) for name in self._names}
 
-    def _start(self, x: Tensor, context: Tensor | None) -> None:
-        self._weights.start(self._tensors(), x)
+    def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
+        self._resize(self._weights.start(self._tensors(), x, design_effect))
 
     def _floor_inputs(self, column: int) -> np.ndarray:
         """None: the Gaussian's units have no floor, so only a context can meet one."""
@@ -104,6 +104,12 @@ class OrderlessNADEModule(AutoregressiveModule):
     def _adopt(self, state: Mapping[str, Tensor]) -> None:
         super()._adopt(state)
         self._weights.adopt(self._schema, state)
+        if "scale" in state:  # which comes with all the other buffers
+            self._resize(self._weights.room_for(state, self.scale))
+
+    def _resize(self, buffers: Resized) -> None:
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
 
     def _objective(self) -> OrderlessObjective:
         return self._weights.objective(

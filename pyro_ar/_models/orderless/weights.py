@@ -17,6 +17,7 @@ from .chain import OrderlessChain
 from .objective import OrderlessObjective
 
 Tensors = Mapping[str, Tensor]  # a module's parameters and buffers, by name
+Resized = Mapping[str, Tensor | None]  # those of its buffers whose size the training rows decide
 
 
 class Weights(ABC):
@@ -43,7 +44,7 @@ class Weights(ABC):
         """The model, given any standardised context (..., C)."""
 
     @abstractmethod
-    def start(self, tensors: Tensors, x: Tensor) -> None:
+    def start(self, tensors: Tensors, x: Tensor, design_effect: float) -> Resized:
         """Set the buffers and the output biases in place, from rows (N, D) with holes."""
 
     @abstractmethod
@@ -61,6 +62,10 @@ class Weights(ABC):
             "gaussian_loc": torch.zeros(len(self.linked)),
             "shifted": torch.zeros(len(self.schema)),
         }
+
+    def room_for(self, state: Tensors, like: Tensor) -> Resized:
+        """Buffers into which a ``state_dict`` can be loaded."""
+        return {}
 
     def adopt(self, schema: Schema, state: Tensors) -> None:
         """Take on an order, and the structure that is recorded in a ``state_dict``."""

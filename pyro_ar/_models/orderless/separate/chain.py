@@ -34,6 +34,12 @@ class SeparateState(NamedTuple):
     later: dict[int, tuple[Tensor, Tensor]]  # a column's cells (...), and its mask and inputs
     beliefs: Beliefs | None  # the Gaussian's, if there is one
 
+    def cells_of(self, columns: np.ndarray) -> Tensor:
+        """Those (..., S) of some columns, with NaN where they are still hidden."""
+        later = self.later
+        own = [later[k][0] if k in later else self.cells[..., k] for k in columns.tolist()]
+        return join_columns([self.cells[..., :0], *(cell.unsqueeze(-1) for cell in own)])
+
 
 @dataclass(eq=False, kw_only=True)
 class SeparateChain(SeparateNetwork, OrderlessChain):
@@ -138,6 +144,13 @@ class SeparateChain(SeparateNetwork, OrderlessChain):
             normals = self.gaussian.normal(state.beliefs, column, self.like)
         elif state.beliefs is not None and len(own):
             log_odds = self.gaussian.log_odds(state.beliefs, own, self.like)
+        shifts = self.shifts(log_odds, self.indicators[:, own])
+        if column in self.term_table.target[0]:
+            x = state.cells_of(np.arange(len(self.schema)))
+            if normals is None:
+                shifts = self.with_label_terms(shifts, x, ~x.isnan(), None, column)
+            else:
+                normals = self.with_number_terms(normals, x, ~x.isnan(), None, column)
 
         later = [k for k in self.wiring.read[column].tolist() if k in state.later]
         features = [self.hints(normals, columns), *(state.later[k][1] for k in later)]
@@ -145,16 +158,13 @@ class SeparateChain(SeparateNetwork, OrderlessChain):
         if state.first is not None:
             features.append(take_columns(state.first, rest))
 
-        copies = [state.cells[..., :0]]
-        for k in quantised_columns(columns.schema).sources.tolist():
-            cell = state.later[k][0] if k in state.later else state.cells[..., k]
-            copies.append(cell.unsqueeze(-1))
-        shifts = self.shifts(log_odds, self.indicators[:, own])
+        copies = state.cells_of(quantised_columns(columns.schema).sources)
         units = self.output_units(normals, columns)
-        return Digest(join_columns(features), shifts, units, join_columns(copies)), sources
+        return Digest(join_columns(features), shifts, units, copies), sources
 
     def _predicted(self, digest: Digest, outputs: Tensor, column: int) -> Predicted:
         schema = self.columns(column).schema
-        own = self.indicators[:, self.indicators[0] == column] - [[column], [0]]
+        labels = self.shifted_labels
+        own = labels[:, labels[0] == column] - [[column], [0]]
         outputs = shifted_logits(schema, outputs, digest.log_odds.unsqueeze(-2), own)
         return Predicted(schema, outputs, digest.units, digest.copied)

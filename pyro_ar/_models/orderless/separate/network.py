@@ -18,6 +18,7 @@ from ...._tensors import constant
 from ...._variables import Units
 from ...._variables.columnar import columnar, join_columns, take_columns
 from ...._variables.quantised.batched import quantised_columns
+from ...terms import Terms, TermTable
 from ..gaussians.factors import FactorGaussian
 from ..gaussians.full import FullGaussian, Normals
 from ..gaussians.indicators import bounded_log_odds, shifted_logits
@@ -32,7 +33,7 @@ class Digest(NamedTuple):
     """What some networks take from rows (...). None of it depends on the weights."""
 
     features: Tensor  # (..., F)
-    log_odds: Tensor  # (..., J), by which the Gaussian shifts the logits of its labels
+    log_odds: Tensor  # (..., J), by which the Gaussian and then the terms shift some logits
     units: Units  # (..., S), of the conditionals
     copied: Tensor  # (..., Q)
 
@@ -47,6 +48,8 @@ class SeparateNetwork(OrderlessNetwork):
 
     wiring: Wiring
     indicators: np.ndarray  # (2, J), the columns and codes that follow the numbers in the Gaussian
+    term_table: TermTable
+    term_weights: Tensor | None = None  # (10, P), if there are any terms
     knots: Tensor  # (D, bins + 1), in standardised units
     gaussian_tril: Tensor | None = None  # (G, G), the Cholesky factor of a full covariance
     gaussian_loadings: Tensor | None = None  # (G, R), or else these two
@@ -65,6 +68,7 @@ class SeparateNetwork(OrderlessNetwork):
     event_dims: ClassVar = (
         OrderlessNetwork.buffer_dims
         | {"knots": 2, "gaussian_tril": 2, "gaussian_loadings": 2, "gaussian_noise": 1}
+        | {"term_weights": 2}
         | weight_dims
     )
 
@@ -90,7 +94,8 @@ class SeparateNetwork(OrderlessNetwork):
         """The features are the hints (2D), the mask (D) and the inputs (I)."""
         columns = self.columns()
         rank = self.schema.rank
-        normals = self.by_column(self.normals(x, shown, rank if in_order else None), columns)
+        order = rank if in_order else None
+        normals = self.by_column(self.normals(x, shown, order), columns)
         inputs = self.inputs(x, shown, columns)
         features = join_columns([self.hints(normals, columns), self.lowered(shown), inputs])
         log_odds = x[..., :0] if normals is None or normals.log_odds is None else normals.log_odds
@@ -100,7 +105,8 @@ class SeparateNetwork(OrderlessNetwork):
             later = rank[quantised.sources] > rank[quantised.copiers]
             copied = copied.masked_fill(constant(later, x), math.nan)
         units = self.output_units(normals, columns)
-        return Digest(features, self.shifts(log_odds, self.indicators), units, copied)
+        shifts = self.shifts(log_odds, self.indicators)
+        return Digest(features, self.with_label_terms(shifts, x, shown, order), units, copied)
 
     def outputs(
         self, features: Tensor, log_odds: Tensor, in_order: bool, dropout: Dropout | None = None
@@ -116,7 +122,7 @@ class SeparateNetwork(OrderlessNetwork):
         bias = self.output_bias.index_select(-1, blocks).unflatten(-1, wiring.blocks.shape)
         outputs = rows.affine(hidden, weight.mT, bias, wiring.block_columns).flatten(-3, -2)
         outputs = rows.first(outputs.index_select(-2, constant(wiring.unblock, hidden)))
-        return shifted_logits(self.schema, outputs, log_odds, self.indicators)
+        return shifted_logits(self.schema, outputs, log_odds, self.shifted_labels)
 
     def outputs_of(self, features: Tensor, sources: np.ndarray, column: int) -> Tensor:
         """One column's outputs (..., M, O), from its features (..., m, F)."""
@@ -143,7 +149,47 @@ class SeparateNetwork(OrderlessNetwork):
         return new
 
     def normals(self, x: Tensor, shown: Tensor, rank: np.ndarray | None = None) -> Normals | None:
-        return self.gaussian.normals(x, shown, rank) if len(self.linked) else None
+        if not len(self.linked):
+            return None
+        return self.with_number_terms(self.gaussian.normals(x, shown, rank), x, shown, rank)
+
+    def with_number_terms(
+        self,
+        normals: Normals,
+        x: Tensor,
+        shown: Tensor,
+        rank: np.ndarray | None,
+        column: int | None = None,
+    ) -> Normals:
+        """The Gaussian's predictions (..., G), or those of one column, moved by their terms."""
+        columns = self.linked if column is None else np.array([column])
+        if (terms := self._terms_of(columns)) is None:
+            return normals
+        slots = (terms.table.target[0][:, None] == columns).argmax(-1)
+        z, active = self._standardised(x, shown), terms.active(shown, rank)
+        mean, deviation = terms.moved(normals.mean, normals.deviation, slots, z, active)
+        return normals._replace(mean=mean, deviation=deviation)
+
+    def with_label_terms(
+        self,
+        shifts: Tensor,
+        x: Tensor,
+        shown: Tensor,
+        rank: np.ndarray | None,
+        column: int | None = None,
+    ) -> Tensor:
+        """The Gaussian's ``shifts`` (..., J) and then the terms', of all the labels or of one."""
+        columns = np.flatnonzero(~self.schema.scaled) if column is None else np.array([column])
+        if (terms := self._terms_of(columns)) is None:
+            return shifts
+        values = terms.values(self._standardised(x, shown)).where(terms.active(shown, rank), 0)
+        return join_columns([shifts, self.lowered(values)])
+
+    @property
+    def shifted_labels(self) -> np.ndarray:
+        """The column and the code (2, J) of each of a digest's ``log_odds``."""
+        target = self.term_table.target
+        return np.hstack([self.indicators, target[:, target[1] >= 0]])
 
     @property
     def gaussian(self) -> RowGaussian:
@@ -193,6 +239,16 @@ class SeparateNetwork(OrderlessNetwork):
         """The batch shape without that of any evidence."""
         shapes = (getattr(self, name).shape[:-dims] for name, dims in self.weight_dims.items())
         return checks.broadcast("the parameters", *shapes)
+
+    def _terms_of(self, columns: np.ndarray) -> Terms | None:
+        own = np.isin(self.term_table.target[0], columns)
+        if self.term_weights is None or not own.any():
+            return None
+        return Terms(self.term_table, self.term_weights).only(own)
+
+    def _standardised(self, x: Tensor, shown: Tensor) -> Tensor:
+        units = self.own_units(self.columns())
+        return units.standardize(columnar(x.where(shown, units.loc)))
 
     def _row_axis(self, features: Tensor) -> RowAxis:
         matrices = [name for name in self.weight_dims if name.endswith("weight")]

@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._chunks import chunk_size
 from ...._tensors import take, thinned
 from ...._variables.quantised.grid import edges_between
+from ...start import inliers
+from ...terms import GaussianMoments, Terms, find_terms, searched_rows
 from ..start import encodable_rows
 from .chain import SeparateChain
 from .wiring import columns_read
@@ -47,6 +50,24 @@ def unexplained_shares(chain: SeparateChain, x: Tensor) -> dict[int, float]:
         ratio = errors.square().median() / target.square().median()
         shares[column] = float(ratio.nan_to_num(1).clamp(max=1))
     return shares
+
+
+def clear_terms(chain: SeparateChain, x: Tensor, design_effect: float) -> Terms:
+    """What rows (N, D) clearly show beyond the Gaussian, among the columns that a network reads."""
+    x = searched_rows(x)
+    units = chain.own_units(chain.columns())
+    sources = dict(enumerate(chain.wiring.read.tolist()))
+    if not len(chain.linked):
+        return find_terms(chain.schema, x, units, sources, design_effect)
+    means, deviations = [], []
+    for rows in x.split(chunk_size(chain.column_width)):
+        shown = ~inliers(rows, units).isnan()
+        normals = chain.by_column(chain.gaussian.normals(rows, shown), chain.columns())
+        assert normals is not None
+        means.append(normals.mean)
+        deviations.append(normals.deviation.expand_as(rows))
+    gaussian = GaussianMoments(torch.cat(means), torch.cat(deviations))
+    return find_terms(chain.schema, x, units, sources, design_effect, gaussian)
 
 
 def screened(chain: SeparateChain, x: Tensor) -> Tensor:

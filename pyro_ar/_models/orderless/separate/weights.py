@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from ...._tensors import take
 from ...._variables import Schema
 from ...parameters import shifted_bias, weight
+from ...terms import NO_TERMS, Terms, stored_terms
 from .. import start
 from ..gaussians import factors, full, indicators
 from ..gaussians.row import NO_INDICATORS
 from ..network import input_starts
-from ..weights import Tensors, Weights
+from ..weights import Resized, Tensors, Weights
 from . import wiring
 from .chain import SeparateChain
 from .objective import SeparateObjective
-from .start import quantile_knots, screened, unexplained_shares
+from .start import clear_terms, quantile_knots, screened, unexplained_shares
 
 MAX_SEPARATE = 1024  # columns: the screen and the factor analysis take their square and cube
 MAX_FULL = 64  # numeric columns, above which the Gaussian has factors
@@ -46,6 +47,7 @@ class SeparateWeights(Weights):
         self.has_factors = len(self.linked) > MAX_FULL
         self.factors = 1  # how many are in use
         self.indicators = NO_INDICATORS  # the columns and codes of those in use
+        self.term_table = NO_TERMS
 
     def parameters(self, hidden: int, depth: int) -> dict[str, nn.Parameter]:
         members = (self.members,)
@@ -92,11 +94,12 @@ class SeparateWeights(Weights):
             schema=self.schema,
             linked=self.linked,
             indicators=self.indicators,
+            term_table=self.term_table,
             wiring=self.wiring,
             **own,
         )
 
-    def start(self, tensors: Tensors, x: Tensor) -> None:
+    def start(self, tensors: Tensors, x: Tensor, design_effect: float) -> Resized:
         z = start.standardised(tensors, x)
         knots = tensors["knots"]
         for column in self.linked:
@@ -110,11 +113,18 @@ class SeparateWeights(Weights):
         elif len(self.linked):
             self._start_full(tensors, x, take(z, self.linked))
         self.adopt(self.schema, tensors)
-        chain = self.chain(tensors, None)
+        terms = clear_terms(self.chain(tensors, None), x, design_effect)
+        self.term_table = terms.table
+        chain = self.chain({**tensors, "term_weights": terms.weights}, None)
         # Residuals given all the other cells are unbiased if those decide what is missing.
         every = torch.ones_like(x, dtype=torch.bool)
         shares = unexplained_shares(chain, x)
         tensors["output_bias"][...] = start.output_bias(chain, x, every, every, shares)
+        return terms.buffers()
+
+    def room_for(self, state: Tensors, like: Tensor) -> Resized:
+        self.term_table = stored_terms(state, self.schema)
+        return Terms.blank(self.term_table, like).buffers()
 
     def adopt(self, schema: Schema, state: Tensors) -> None:
         super().adopt(schema, state)

@@ -15,7 +15,7 @@ from .. import start
 from ..gaussians import full
 from ..masks import prefix_masks
 from ..network import input_starts
-from ..weights import Tensors, Weights
+from ..weights import Resized, Tensors, Weights
 from .chain import SharedChain
 from .objective import SharedObjective
 
@@ -67,7 +67,7 @@ class SharedWeights(Weights):
                 own[name] = own[name].unsqueeze(-dims)
         return SharedChain(schema=self.schema, linked=self.linked, **own)
 
-    def start(self, tensors: Tensors, x: Tensor) -> None:
+    def start(self, tensors: Tensors, x: Tensor, design_effect: float) -> Resized:
         with_units = self.schema.scaled.repeat(np.diff(self.starts))  # a number's features too
         start.set_input_units(self.chain(tensors, None), x, with_units)
         if len(self.linked):
@@ -75,6 +75,7 @@ class SharedWeights(Weights):
         shown = prefix_masks(self.schema, x, 0.0, Noise(0))
         chain = self.chain(tensors, None)
         tensors["output_bias"][...] = start.output_bias(chain, x, shown, ~shown, {})
+        return {}
 
     def start_gaussian(self, tensors: Tensors, x: Tensor) -> None:
         """Choose its columns, and fit it."""
