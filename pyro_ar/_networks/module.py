@@ -181,6 +181,7 @@ class SmoothedLikelihood(Objective):
     """Maximum likelihood, with each node's own prior and step sizes."""
 
     module: BayesianNetworkModule
+    favours_rare_groups = True
 
     def log_prior(self, rows: float) -> Tensor | float:
         return sum(node.log_prior() for node in self.module.nodes)

@@ -22,6 +22,7 @@ from .encoders import EncoderFormat, EncoderLikelihood, EncoderObjective
 from .likelihood import Likelihood, Task, Validator
 from .loop import FitResult, Run, descend
 from .process_group import ProcessGroup
+from .rare import draw_rates
 from .reading import RowReader
 from .robust import RobustLoss
 from .rows import Rows
@@ -155,6 +156,8 @@ def train(
     rows = reader.read("data", data, context, weights)
     rows, valid, sample = _split(reader, rows, validation, folds, noise)
     _require_shared(reader, rows, valid, sample, group)
+    if parts[0].favours_rare_groups:
+        rows.rates = draw_rates(rows, sample.x)
     options["progress"] = options.get("progress") and group.rank == 0
     plans = [candidates(options, p.defaults(rows.count), rows.count, bool(valid)) for p in parts]
 

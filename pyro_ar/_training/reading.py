@@ -15,7 +15,7 @@ from .._tensors import thinned
 from .._variables import Noise, Schema
 from .._variables.casting import cast
 from .encoders import fixed_features
-from .rows import Rows
+from .rows import Rows, systematic
 from .sources import Raw, RowFormat, source_of
 
 SPREAD_ROWS = 128  # enough to find the median and the lowest tenth of the losses
@@ -142,9 +142,7 @@ def _by_weight(kept: Kept) -> Kept:
     """As many rows again, each repeated in proportion to its weight."""
     if (kept.weight == kept.weight[0]).all():
         return kept
-    total = kept.weight.cumsum(0)
-    levels = (torch.arange(len(total), device="cpu") + 0.5).double() / len(total)
-    return _chosen(kept, torch.searchsorted(total, levels * total[-1]))
+    return _chosen(kept, systematic(kept.weight))
 
 
 def _design_effect(rows: Rows, weights: Tensor) -> float:

@@ -34,6 +34,7 @@ class Rows:
         self.source = source
         self.weights: Tensor | None = None  # (N,) or (N, D), for all of the source
         self.shares: Tensor | None = None  # (N, M), of each row's weight that each member has
+        self.rates: Tensor | None = None  # (N,), how often an epoch draws each row, if not once
         self.index = source.index
         if weights is not None:
             if self.index is None:
@@ -104,8 +105,9 @@ class Rows:
         # Equal sizes, since Adam would take a full step on a last batch of one row.
         count = self.count * repeats
         steps = max(min(math.ceil(count / size), count // group.size), 1)
-        order = torch.cat([noise.permutation(self.count) for _ in range(repeats)])
-        return self._batches(self.index[order].tensor_split(steps), group)
+        order = torch.cat([self._drawn(noise) for _ in range(repeats)])
+        batches = self._batches(order.tensor_split(steps), group)
+        return batches if self.rates is None else map(self._discounted, batches)
 
     def in_order(self, group: ProcessGroup) -> Iterator[Batch]:
         """This rank's share of each chunk."""
@@ -147,6 +149,20 @@ class Rows:
             cells.weights = by_cell.where(~cells.known.isnan() | cells.restricted(), 1)
         return Batch(cells, self.form.contexts(raw.context), weight, index, members, self.count)
 
+    def _drawn(self, noise: Noise) -> Tensor:
+        """As many rows as there are, in a random order, by systematic sampling at any rates."""
+        assert self.index is not None
+        shuffled = self.index[noise.permutation(self.count)]
+        if self.rates is None:
+            return shuffled
+        return shuffled[systematic(self.rates[shuffled])][noise.permutation(self.count)]
+
+    def _discounted(self, batch: Batch) -> Batch:
+        """With each row's weight divided by its rate."""
+        assert self.rates is not None
+        discount = self.rates[batch.rows].reciprocal().to(batch.cells.known)
+        return batch._replace(weight=discount if batch.weight is None else discount * batch.weight)
+
     def _whole_weights(self, index: Tensor) -> Tensor:
         """Weights by cell are relative to their row's highest."""
         if self.weights is None:
@@ -182,3 +198,10 @@ class Rows:
         part.count = len(index)
         part.__dict__.pop("mean_weight", None)
         return part
+
+
+def systematic(weights: Tensor) -> Tensor:
+    """As many places (n,) as there are weights (n,), each repeated in proportion to its weight."""
+    total = weights.double().cumsum(0)
+    levels = (torch.arange(len(total), device="cpu") + 0.5).double() / len(total)
+    return torch.searchsorted(total, levels * total[-1])

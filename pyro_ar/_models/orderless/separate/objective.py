@@ -74,6 +74,7 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
     """
 
     passes = 3  # since each runs every network
+    favours_rare_groups = True
 
     def __init__(
         self,
