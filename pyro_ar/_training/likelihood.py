@@ -28,6 +28,9 @@ REMEMBERED = 2**27  # numbers, of the rows' last completions or of their plans: 
 # Nats by which a column's later weights may trail its best, and still be kept. The score is that of
 # single members, and their mean gains from training a little longer (Sollich and Krogh, 1996).
 SLACK = 0.01
+# And for a single network, nats over all the held-out rows. So few may be chance, while the later
+# weights have learned what those rows are too few to show.
+CHANCE = 2.0
 
 
 class Task(NamedTuple):
@@ -51,7 +54,9 @@ class Likelihood:
         self.rows_in_an_epoch = task.train.count * settings.repeats
         self.count = task.train.effective_count * objective.members  # which divides the penalties
         self.weights = weights_of(objective, settings, self.count)
-        self.slack = SLACK if objective.members > 1 and by_column(objective) else 0.0
+        self.slack = 0.0
+        if by_column(objective) and task.valid is not None:
+            self.slack = SLACK if objective.members > 1 else CHANCE / task.valid.count
         # Each rank draws its own particles, and all shuffle alike.
         self.own_noise = Noise(task.noise.next_seed() + task.group.rank)
         self.sums = task.group.parallel(TrainingSums(task, self.own_noise))

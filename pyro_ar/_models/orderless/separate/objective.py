@@ -24,6 +24,8 @@ from .chain import SeparateChain
 from .rows import rows_of
 
 GROUP_LASSO = 0.018  # over the root of the rows, for each row; more shrinks real effects too
+FEWEST_STEPS = 300
+MOST_DRAWN = 1_280_000  # rows, over all the steps
 
 
 class Examples(NamedTuple):
@@ -89,14 +91,19 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
         self.reader = reader  # of the chain without a context, for what no weight bears on
 
     def defaults(self, rows: int) -> Defaults:
-        """More rows have finer detail to learn, and in a wide row the Gaussian does most of it."""
-        steps = min(300 * max(rows / 1000, 1) ** 0.75, 5000)
+        """More rows have finer detail to learn, and in a wide row the Gaussian does most of it.
+
+        Noise is what limits a long descent, so its rate falls with the root of its steps.
+        """
+        batch_size = 256 if rows < 8000 else 512  # which costs less a row
+        drawn = min(FEWEST_STEPS * 256 * max(rows / 1000, 1) ** 0.75, MOST_DRAWN)
+        steps = drawn / batch_size * min(64 / len(self.reader().schema), 1)
         return Defaults(
-            batch_size=256,
-            lr=self.lr,
+            batch_size=batch_size,
+            lr=self.lr * math.sqrt(min(FEWEST_STEPS / steps, 1)),
             l1=(0.0,),
             max_epochs=MAX_EPOCHS,
-            max_steps=math.ceil(steps * min(64 / len(self.reader().schema), 1)),
+            max_steps=math.ceil(steps),
             patience_steps=200,  # since a curve starts on a plateau
             beta2=0.9,  # so that the small gradients that sharpen a good answer get full steps
             least_rows_in_an_epoch=2048,  # each under a new mask, so validation takes little time
