@@ -21,9 +21,10 @@ def constant(values: ArrayLike, like: Tensor) -> Tensor:
     A device gets each array once, since an upload would make it wait. Never write to the result.
     """
     array = np.asarray(values)
+    if like.is_meta or torch.compiler.is_compiling():  # which cannot trace an array's dtype
+        tensor = torch.as_tensor(array, device="cpu")
+        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
     dtype = like.dtype if array.dtype.kind == "f" else None
-    if like.is_meta or torch.compiler.is_compiling():
-        return torch.as_tensor(array, dtype=dtype, device=like.device)
     if like.is_cpu:
         return torch.from_numpy(array) if dtype is None else torch.from_numpy(array).to(dtype)
     return _uploaded(array.tobytes(), array.shape, array.dtype, dtype, like.device)
