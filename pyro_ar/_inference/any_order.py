@@ -9,41 +9,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._chunks import chunk_size
 from .._evidence import Cells
-from .._models.any_order import AnyOrderChain, WeightedRows
+from .._models.any_order import AnyOrderChain, Drawer, WeightedRows
 from .._models.joint import Joint
 from .._tensors import choose, log_sum, take
-from .._variables import Conditional, Noise, Region, Variable
+from .._variables import Conditional, Noise, Region, Uniforms, Variable
 from .._variables.averaged import Averaged
 from .._variables.conditional import Point
 from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
+from .._variables.tilt import TiltedModels, label_log_probs
+from .label_sums import LabelGroup, completed, grouped, lone_labels
 from .particles.effective_size import effective_count
 from .posterior import warn_of_low_ess
 
 CAREFUL = 4096  # particles for one question
 FEWEST = 64  # and for each row of a frame, whatever ``particles`` says
-SUMMED_PASSES = 32  # the most, as labels times columns, that a row's only hole may take
 
 
 class AnyOrderSolver:
     """Answers about N rows (N, D), with NaN in their unknown cells. Only draws are random.
 
-    A hole is simply not shown, which estimates what summing it out would give. If it is a row's
-    only one and has few labels, the sum is done: for penguins without a species, the estimate is
-    0.7 nats off on average. Only ranges and sets take particles.
+    A hole is simply not shown, which estimates what summing it out would give. For some hidden
+    labels the sum is done: see ``label_sums``. Only ranges and sets take particles.
     """
 
     def __init__(self, chain: AnyOrderChain, particles: int) -> None:
         self.chain = chain
         self.joint = Joint((chain,), torch.Size(), validate=False)
         self.particles = particles
-        schema = chain.schema
-        passes = schema.states * len(schema)
-        self.summed = np.flatnonzero(
-            ~schema.scaled & (passes > 0) & (passes <= SUMMED_PASSES)
-        ).tolist()
+        self.summed = np.flatnonzero(lone_labels(chain.schema)).tolist()
 
     def scores(self, x: Tensor) -> Tensor:
         """The log-probability (N,) of each row's known cells."""
@@ -66,7 +61,7 @@ class AnyOrderSolver:
         complete = ~x.isnan().any(-1)
         for column in self.summed if complete.any() else ():
             rows = x[complete]
-            labels = Softmax(self._completed(rows, column).sum(-1).T)
+            labels = Softmax(completed(self.chain, rows, [column])[1].sum(-1).T)
             terms[complete, column] = labels.log_prob(rows[:, column])
         return terms
 
@@ -75,11 +70,19 @@ class AnyOrderSolver:
 
         A ``careful`` answer may take more than ``particles``.
         """
-        if cells.regions:
-            given = self._given(cells, self._count(careful), EvenNoise(0))
-            return functools.partial(self._from_particles, given)
-        predict = self.chain.rounded().predictions(cells.known)
-        return functools.partial(self._directly, cells.known, predict)
+        groups = grouped(self.chain, cells, careful)
+        predictors = [self._marginals(group, careful) for group in groups]
+
+        def answer(column: int, rows: Tensor) -> CellAnswer:
+            places = rows.cumsum(0) - 1
+            parts = [
+                (places[group.rows[own]], predict(column, own.nonzero()[:, 0]))
+                for group, predict in zip(groups, predictors, strict=True)
+                if (own := rows[group.rows]).any() or not rows.any()
+            ]
+            return CellAnswer(self.joint.schema.variables[column], parts)
+
+        return answer
 
     def marginal(self, cells: Cells, column: int, careful: bool) -> "CellAnswer":
         """One column's in all the rows."""
@@ -89,74 +92,76 @@ class AnyOrderSolver:
     def probability(self, cells: Cells, event: Mapping[int, Region], careful: bool) -> Tensor:
         """The probability (N,) that each row's cells lie in these regions."""
         count = self._count(careful) if cells.regions or len(event) > 1 else 1
-        noise = EvenNoise(0)
-        given = self._given(cells, count, noise)
-        both = self._within(given, event, noise)
-        return (log_sum(both.log_weights, [0]) - log_sum(given.log_weights, [0])).exp().clamp(max=1)
+        result = torch.empty_like(cells.known[:, 0])
+        for group in grouped(self.chain, cells, careful):
+            noise = EvenNoise(0)
+            given = self._given(group, count, noise)
+            both = self._within(given, event, noise)
+            result[group.rows] = log_sum(both.log_weights, [0]) - log_sum(given.log_weights, [0])
+        return result.exp().clamp(max=1)
 
-    def sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
-        """Complete rows (count, N, D)."""
-        block = chunk_size(len(cells) * self.chain.column_width)
-        sizes = [block] * (count // block) + [count % block]
-        return torch.cat([self._sample(cells, size, noise) for size in sizes])
-
-    def members(self) -> list["AnyOrderSolver"]:
-        """A solver for each of the networks that the model averages."""
-        return [AnyOrderSolver(member, self.particles) for member in self.chain.members()]
-
-    def _sample(self, cells: Cells, count: int, noise: Noise) -> Tensor:
-        if not count * len(cells):
-            return cells.known.expand(count, -1, -1)
-        if len(cells.regions) > 1:  # the first range alone is drawn without weights
-            given = self._given(cells, CAREFUL, noise)
-            weights = given.log_weights.softmax(0)
-            chosen = choose(weights, noise.uniform(weights[:count]))
-            x = given.x.take_along_dim(chosen.unsqueeze(-1), 0)
-        else:
-            x = self._given(cells, count, noise).x
+    def sample(
+        self, cells: Cells, count: int, noise: Noise, careful: bool, models: TiltedModels | None
+    ) -> Tensor:
+        """Complete rows (count, N, D), from the fitted model or from so many ``models``."""
+        x = cells.known.expand(count, -1, -1)
         chain = self.chain.rounded()
-        if not x.isnan().all():
-            chain = chain.given(x if cells.regions else cells.known)
-        return chain.complete(x, noise)
+        if not x.numel():
+            return x
+        if careful and not cells.regions and cells.known.isnan().all():
+            return chain.complete(x, noise)
+        uniforms = noise.uniforms(x)
+        members = noise.uniform(x) if models is None else models.members()[:, None, None]
+
+        def draw(x: Tensor, column: int, rows: Tensor, conditional: Conditional) -> Tensor:
+            own = Uniforms(*(part[:, rows, column] for part in uniforms))
+            if models is None:
+                return conditional.draw(own)
+            variable = chain.schema.variables[column]
+            return models.tilts(x[:, rows], column).draw(variable, conditional, own.choice)
+
+        for group in grouped(self.chain, cells, careful):
+            if cells.regions:
+                x = self._drawn_within(group, count, noise)
+            elif group.labels:
+                x = _with_labels(chain, x, group, draw)
+        return chain.complete_by(x, draw, members.expand_as(x))
+
+    def _drawn_within(self, group: LabelGroup, count: int, noise: Noise) -> Tensor:
+        """Copies (count, N, D) with their ranges, sets and summed labels drawn."""
+        regions = group.cells.regions
+        if not group.labels and len(regions) == 1:  # which needs no weights
+            return self._given(group, count, noise).x
+        given = self._given(group, CAREFUL, noise)
+        weights = given.log_weights.softmax(0)
+        chosen = choose(weights, noise.uniform(weights[:1].expand(count, -1)))
+        x = given.x.take_along_dim(chosen.unsqueeze(-1), 0)
+        if len(regions) > 1:
+            return x
+        x[..., list(regions)] = group.cells.known[:, list(regions)]  # so that no value repeats
+        zeros = torch.zeros_like(x[..., 0])
+        return self._within(WeightedRows(x, zeros, zeros), regions, noise).x
 
     def _count(self, careful: bool) -> int:
         return max(self.particles, CAREFUL if careful else FEWEST)
 
-    def _predict(self, x: Tensor, shown: Tensor, column: int) -> Conditional:
-        """A column's distribution (...) given the ``shown`` cells, which are all the known ones."""
-        return self._with_sums(self.chain.predict(x, shown, column), x, column)
-
-    def _with_sums(self, predicted: Conditional, x: Tensor, column: int) -> Conditional:
-        """The same, but exact in those rows (..., D) where this column is summed out."""
-        if column not in self.summed or not (rows := _only_hole(x, column)).any():
-            return predicted
-        codes = self.joint.schema.variables[column].values(x)
-        logits = predicted.log_prob(codes.reshape(-1, *[1] * rows.dim())).movedim(0, -1)
-        logits[rows] = self._completed(x[rows], column).sum(-1).T
-        return Softmax(logits)
-
-    def _completed(self, x: Tensor, column: int) -> Tensor:
-        """Each cell's term (K, N, D) in rows (N, D), with each of K labels in one column."""
-        codes = self.joint.schema.variables[column].values(x)
-        rows = x.repeat(len(codes), 1, 1)
-        rows[..., column] = codes[:, None]
-        return self.chain.given_earlier(rows.flatten(0, 1)).view_as(rows)
-
     def _summed_terms(self, x: Tensor, column: int) -> Tensor:
         """How much each known cell (N, D) adds to the log of the sum over the labels."""
         schema = self.joint.schema
-        so_far = take(self._completed(x, column), schema.order).cumsum(-1).logsumexp(0)
+        terms = completed(self.chain, x, [column])[1]
+        so_far = take(terms, schema.order).cumsum(-1).logsumexp(0)
         before_any = torch.full_like(x[:, :1], math.log(schema.states[column]))
         return take(so_far.diff(prepend=before_any), schema.rank).where(~x.isnan(), 0)
 
-    def _given(self, cells: Cells, count: int, noise: Noise) -> WeightedRows:
-        given = self._within(WeightedRows.copies(cells.known, count), cells.regions, noise)
+    def _given(self, group: LabelGroup, count: int, noise: Noise) -> WeightedRows:
+        regions = group.cells.regions
+        given = self._within(group.start.repeated(count), regions, noise)
         if given.log_weights.isneginf().all(0).any():
             raise ValueError(
                 "given has probability zero: a range or a set in it holds no value that the model "
                 "can draw; types= can widen a column's range"
             )
-        if len(cells.regions) > 1:
+        if len(regions) > 1:
             warn_of_low_ess(effective_count(given.log_weights))
         return given
 
@@ -169,27 +174,29 @@ class AnyOrderSolver:
         in_order = {c: regions[c] for c in sorted(regions, key=lambda column: schema.rank[column])}
         return rows.within(
             in_order,
-            lambda x, column, _: self._predict(x, ~x[0].isnan(), column),
+            lambda x, column, _: self.chain.predict(x, ~x[0].isnan(), column),
             schema.uniforms(rows.x, noise),
         )
 
-    def _directly(
-        self, x: Tensor, predict: Callable[[int, Tensor], Conditional], column: int, rows: Tensor
-    ) -> "CellAnswer":
-        rows = rows.nonzero()[:, 0]
-        cell = x[rows, column]
-        found: Conditional = Point(cell)
-        if cell.isnan().any():
-            found = self._with_sums(predict(column, rows), x[rows], column)
-        return CellAnswer(self.joint.schema.variables[column], found)
+    def _marginals(self, group: LabelGroup, careful: bool) -> Callable[[int, Tensor], Conditional]:
+        """From a column and some of a group's rows (n,) to that column's distribution."""
+        if group.cells.regions:
+            given = self._given(group, self._count(careful), EvenNoise(0))
+            return functools.partial(self._from_particles, given)
+        if group.labels:
+            return functools.partial(self._from_particles, group.start)
+        x = group.cells.known
+        predict = self.chain.rounded().predictions(x)
+        return lambda column, rows: (
+            predict(column, rows) if x[rows, column].isnan().any() else Point(x[rows, column])
+        )
 
-    def _from_particles(self, given: WeightedRows, column: int, rows: Tensor) -> "CellAnswer":
+    def _from_particles(self, given: WeightedRows, column: int, rows: Tensor) -> Conditional:
         x = given.x[:, rows].transpose(0, 1)
         cell = x[..., column]
         shown = ~x[:, :1].isnan()
-        parts = self._predict(x, shown, column) if cell.isnan().any() else Point(cell)
-        mean = Averaged(parts, given.log_weights[:, rows].T.log_softmax(-1))
-        return CellAnswer(self.joint.schema.variables[column], mean)
+        parts = self.chain.predict(x, shown, column) if cell.isnan().any() else Point(cell)
+        return Averaged(parts, given.log_weights[:, rows].T.log_softmax(-1))
 
 
 @dataclass(frozen=True)
@@ -197,22 +204,44 @@ class CellAnswer:
     """One column's distribution in each of N rows."""
 
     variable: Variable
-    conditional: Conditional
+    parts: Sequence[tuple[Tensor, Conditional]]  # each for some of the rows (n,)
 
     def probs(self) -> Tensor:
         """Of each code (N, K)."""
-        codes = self.variable.values(self.conditional.like)
-        return self.conditional.log_prob(codes[:, None]).exp().T
+        return self._joined(lambda _, own: label_log_probs(self.variable, own).exp())
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        return self.conditional.moments()
+        mean, variance = self._joined(lambda _, own: torch.stack(own.moments(), -1)).unbind(-1)
+        return mean, variance
 
     def cdf(self, x: Tensor) -> Tensor:
-        return self.conditional.cdf(x)
+        """At values (P, N)."""
+        return self._joined(lambda rows, own: own.cdf(x[:, rows]).T).T
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """(N, Q)."""
-        return self.conditional.icdf(self.conditional.like.new_tensor(levels)[:, None]).T
+        return self._joined(lambda _, own: own.icdf(own.like.new_tensor(levels)[:, None]).T)
+
+    def _joined(self, function: Callable[[Tensor, Conditional], Tensor]) -> Tensor:
+        """The parts' results (n, K), each in its own rows."""
+        results = [function(rows, own).expand(len(rows), -1) for rows, own in self.parts]
+        if len(results) == 1:
+            return results[0]
+        return torch.cat(results)[torch.cat([rows for rows, _ in self.parts]).argsort()]
+
+
+def _with_labels(chain: AnyOrderChain, x: Tensor, group: LabelGroup, draw: Drawer) -> Tensor:
+    """Copies (P, N, D) of rows, with a group's labels drawn in turn from their sum."""
+    x = x.clone()
+    weights = group.start.log_weights.T.exp().expand(len(x), -1, -1)  # (P, n, C)
+    for column in group.labels:
+        variable = chain.schema.variables[column]
+        codes = group.start.x[:, 0, column]
+        probs = weights @ (codes[:, None] == variable.values(x)).to(x.dtype)
+        cells = draw(x, column, group.rows, Softmax(probs.log(), variable.first))
+        x[:, group.rows, column] = cells
+        weights = weights * (cells.unsqueeze(-1) == codes)
+    return x
 
 
 def _only_hole(x: Tensor, column: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import torch
@@ -14,6 +14,8 @@ from .chain import Chain
 
 # Of one column, from copies (P, n, D) of some rows (n,), whose unknown cells are NaN.
 Predictor = Callable[[Tensor, int, Tensor], Conditional]
+# One column's cells (P, n), from all the rows (P, N, D), some of them (n,), and their conditionals.
+Drawer = Callable[[Tensor, int, Tensor, Conditional], Tensor]
 
 
 class AnyOrderChain(Chain):
@@ -33,8 +35,11 @@ class AnyOrderChain(Chain):
         """
 
     @abstractmethod
-    def members(self) -> Sequence[Self]:
-        """The chains whose conditionals it averages."""
+    def complete_by(self, x: Tensor, draw: Drawer, members: Tensor) -> Tensor:
+        """Fill in copies (P, N, D) of some rows, which have the same holes, column by column.
+
+        Where a conditional is the mean of several, ``members`` (P, N, D), in [0, 1), picks one.
+        """
 
     @abstractmethod
     def rounded(self) -> Self:
@@ -90,6 +95,11 @@ class WeightedRows(NamedTuple):
         """Of rows (N, D), with equal weights."""
         zeros = x.new_zeros(count, len(x))
         return cls(x.expand(count, -1, -1), zeros, zeros)
+
+    def repeated(self, count: int) -> "WeightedRows":
+        """At least ``count`` copies, with as many of each of these."""
+        times = -(-count // len(self.x))
+        return WeightedRows._make(own.repeat_interleave(times, 0) for own in self)
 
     def within(
         self, regions: Mapping[int, Region], predict: Predictor, uniforms: Uniforms

@@ -5,6 +5,8 @@ the row as it was, and the function is then applied to the parents as they would
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,13 +15,12 @@ from .._chunks import chunk_size
 from .._tensors import precise
 from .._variables import Conditional, Noise, Variable
 from .._variables.conditional import least
+from .._variables.tilt import Tilt, TiltedModels, is_label, label_log_probs
 from .chain import NetworkChain
 
 
 @torch.no_grad()
-def counterfactual(
-    chain: NetworkChain, x: Tensor, assigned: Tensor, noise: Noise, end_quantile: float = 0.0
-) -> Tensor:
+def counterfactual(chain: NetworkChain, x: Tensor, assigned: Tensor, noise: Noise) -> Tensor:
     """What complete rows would have been. A row keeps one noise for all that is assigned to it.
 
     Args:
@@ -27,7 +28,6 @@ def counterfactual(
         x: The rows (..., D), with at least the chain's batch shape.
         assigned: The values (..., D) that an intervention sets, and NaN in the other cells.
         noise: For the part of a row's noise that its values do not fix.
-        end_quantile: The tail probability of a number at or beyond an end of its density.
     """
     shape = torch.broadcast_shapes(x.shape, assigned.shape)
     size = shape[-1]
@@ -38,80 +38,137 @@ def counterfactual(
     places = rows.view(x.shape[:-1]).expand(shape[:-1]).flatten().argsort()
     places = places.view(len(rows), -1).T  # (assignments of each row, rows)
     factual = x.reshape(-1, size)
-    widest = max(max(own.outputs, own.states or 0) for own in chain.schema.variables)
-    for part in rows.split(chunk_size(len(places) * (widest + size))):
+    for part in rows.split(rows_at_once(chain, len(places))):
         own = chain.select(x.shape[:-1], part).map(lambda tensor, _: precise(tensor))
         values = precise(result[places[:, part]])
-        values = _propagate(own, precise(factual[part]), values, noise, end_quantile)
+        values = propagate(own, precise(factual[part]), values, noise)
         result[places[:, part]] = values.to(result.dtype)
     return result.view(shape)
 
 
-def _propagate(
-    chain: NetworkChain, x: Tensor, assigned: Tensor, noise: Noise, end_quantile: float
+def rows_at_once(chain: NetworkChain, copies: int) -> int:
+    """How many rows to ``propagate`` together, if each has so many copies."""
+    widest = max(max(own.outputs, own.states or 0) for own in chain.schema.variables)
+    return chunk_size(copies * (widest + len(chain.schema)))
+
+
+@torch.no_grad()
+def propagate(
+    chain: NetworkChain,
+    x: Tensor,
+    assigned: Tensor,
+    noise: Noise,
+    end_quantile: float = 0.0,
+    models: TiltedModels | None = None,
 ) -> Tensor:
-    """The rows (A, N, D) that ``x`` (N, D) becomes. A cell stays unless a parent has changed."""
+    """The rows that ``x`` (..., D) becomes. A cell stays unless a parent has changed.
+
+    Args:
+        chain, x, assigned, noise: As for ``counterfactual``.
+        end_quantile: The tail probability of a number at or beyond an end of its density.
+        models: For rows (S, N, D), the models that both infer the noise and apply it.
+    """
     result = x.where(assigned.isnan(), assigned)
     for column in chain.schema.order.tolist():
         parents = list(chain.nodes[column].parents)
-        affected = (result[..., parents] != x[:, parents]).any(-1) & assigned[..., column].isnan()
+        changed = (result[..., parents] != x[..., parents]).any(-1)
+        affected = changed & assigned[..., column].isnan()
         if not affected.any():
             continue
         variable = chain.schema.variables[column]
-        before = chain.conditional(x, column)
-        after = chain.conditional(result, column)
-        # For two values the two mechanisms are the same, and this one needs no search.
-        if not variable.ordered or variable.states == 2:
-            value = same_gumbel_noise(variable, before, x[:, column], after, noise)
+        before = Mechanism.of(chain, x, column, models)
+        after = Mechanism.of(chain, result, column, models)
+        own = noise.branch(column)
+        if is_label(variable):  # for two values the two ways are the same, and this needs no search
+            value = same_gumbel_noise(variable, before, x[..., column], after, own)
         else:
-            value = same_quantile(before, x[:, column], after, noise, end_quantile)
+            value = same_quantile(before, x[..., column], after, own, end_quantile)
         result[..., column] = value.clamp(*variable.bounds).where(affected, result[..., column])
     return result
 
 
+class Mechanism(NamedTuple):
+    """A node's fitted conditionals (...), and any tilt that makes them another model's."""
+
+    fitted: Conditional
+    tilt: Tilt | None
+
+    @classmethod
+    def of(cls, chain: NetworkChain, x: Tensor, column: int, models: TiltedModels | None) -> Self:
+        """Given the parents in rows (..., D)."""
+        tilt = None if models is None else models.tilts(x, column)
+        return cls(chain.conditional(x, column), tilt)
+
+    def log_probs(self, variable: Variable) -> Tensor:
+        """Those (..., K) of the labels."""
+        log_probs = label_log_probs(variable, self.fitted)
+        return log_probs if self.tilt is None else self.tilt.log_masses(log_probs)
+
+    def own_tail(self, log_tail: Tensor, from_below: Tensor) -> Tensor:
+        """Its log-mass beyond the value beyond which the fitted conditional has this one."""
+        if self.tilt is None:
+            return log_tail
+        return _in_logs(self.tilt.levels().mirrored(~from_below).to_tilted, log_tail)
+
+    def fitted_tail(self, log_tail: Tensor, from_below: Tensor) -> Tensor:
+        """The reverse of ``own_tail``."""
+        if self.tilt is None:
+            return log_tail
+        return _in_logs(self.tilt.levels().mirrored(~from_below).to_fitted, log_tail)
+
+
 def same_quantile(
-    before: Conditional, x: Tensor, after: Conditional, noise: Noise, end_quantile: float
+    before: Mechanism, x: Tensor, after: Mechanism, noise: Noise, end_quantile: float
 ) -> Tensor:
-    """The value (A, N) that has the quantile in ``after`` which ``x`` (N,) has in ``before``.
+    """The value that has the quantile in ``after`` which ``x`` (...) has in ``before``.
 
     A point mass covers a range of quantiles, and one is drawn within it. Each is measured from the
     nearer end, in log space, so that an outlier stays as far out as it was.
     """
     infinity = torch.full_like(x, math.inf)
-    log_below = before.log_mass_between(-infinity, x.nextafter(-infinity))
-    log_above = before.log_mass_between(x.nextafter(infinity), infinity)
-    log_at = before.log_mass_between(x, x)
-    share = noise.uniform(x)
-    log_below = log_below.logaddexp(log_at + share.log())
-    log_above = log_above.logaddexp(log_at + (-share).log1p())
+    log_below = before.fitted.log_mass_between(-infinity, x.nextafter(-infinity))
+    log_above = before.fitted.log_mass_between(x.nextafter(infinity), infinity)
     from_below = log_below <= log_above
-    log_tail = log_below.minimum(log_above)
+    log_without = log_below.minimum(log_above)
+    log_with = log_without.logaddexp(before.fitted.log_mass_between(x, x))
+    share = noise.uniform(x)
+    log_tail = torch.logaddexp(
+        before.own_tail(log_without, from_below) + share.log(),
+        before.own_tail(log_with, from_below) + (-share).log1p(),
+    )
     log_tail = log_tail.where(log_tail > -math.inf, x.new_tensor(end_quantile).log())
+    log_tail = after.fitted_tail(log_tail, from_below)
 
     def reaches(y: Tensor) -> Tensor:
         low = (-infinity).where(from_below, y.nextafter(infinity))
-        log_mass = after.log_mass_between(low, y.where(from_below, infinity))
+        log_mass = after.fitted.log_mass_between(low, y.where(from_below, infinity))
         return (log_mass >= log_tail).where(from_below, log_mass <= log_tail)
 
-    return least(reaches, after.like) + 0.0  # never -0.0
+    return least(reaches, after.fitted.like) + 0.0  # never -0.0
 
 
 def same_gumbel_noise(
-    variable: Variable, before: Conditional, x: Tensor, after: Conditional, noise: Noise
+    variable: Variable, before: Mechanism, x: Tensor, after: Mechanism, noise: Noise
 ) -> Tensor:
-    """The label (A, N) that ``after`` gives to Gumbel noise with which ``before`` gave ``x`` (N,).
+    """The label that ``after`` gives to Gumbel noise with which ``before`` gave ``x`` (...).
 
     This is the Gumbel-max mechanism (Oberst and Sontag, 2019), written with E = exp(-Gumbel). The
     label is the one with the least E / p. That least ratio is itself exponential, and each other
     label's E exceeds its bound by a new exponential, since an exponential has no memory.
     """
-    labels = variable.values(x)[:, None]  # (K, 1)
-    log_before = before.log_prob(labels)  # (K, N)
+    labels = variable.values(x)
+    x = x.unsqueeze(-1)
+    log_before = before.log_probs(variable)  # (..., K)
     log_least = _log_exponential(x, noise)
     log_excess = _log_exponential(log_before, noise).masked_fill(labels == x, -math.inf)
     log_noise = (log_before + log_least).logaddexp(log_excess)
-    scores = after.log_prob(labels[..., None]) - log_noise[:, None]  # (K, A, N)
-    return labels[scores.argmax(0), 0]
+    return labels[(after.log_probs(variable) - log_noise).argmax(-1)]
+
+
+def _in_logs(function: Callable[[Tensor], Tensor], log_x: Tensor) -> Tensor:
+    """Apply a function that is linear near 0 to numbers too small for anything but their logs."""
+    x = log_x.exp().clamp(min=1e-100)
+    return log_x + (function(x) / x).log()
 
 
 def _log_exponential(like: Tensor, noise: Noise) -> Tensor:

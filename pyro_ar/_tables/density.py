@@ -1,9 +1,9 @@
 """A scikit-learn estimator over the modules, with DataFrames in and out."""
 
-import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +21,8 @@ from .._progress import shows_progress
 from .._variables import Noise, Variable
 from .asking.answers import Answers
 from .asking.counterfactuals import counterfactual_frame
+from .asking.doubt import Doubt, Models
+from .asking.imputation import imputed
 from .asking.information import information
 from .asking.missingness import Missingness
 from .asking.observed import within_observed_range
@@ -31,10 +33,9 @@ from .asking.questions import (
     read_given,
     read_levels,
     read_row,
-    with_given_cells,
     with_tied_series,
 )
-from .asking.rules import Draw, RowRules
+from .asking.rules import Draw
 from .asking.sampling import RejectionSampler, Where
 from .asking.tied import TiedAnswers
 from .columns import plain_data
@@ -96,7 +97,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
     ignored_: list[Any]
     edges_: list[tuple[Any, Any]] | None
 
-    # A weight counts a row so many times, so a search that routes weights scores with them too.
+    # A search that routes weights to ``fit`` scores with them too.
     __metadata_request__score: ClassVar = {"sample_weight": True}
 
     def __init__(
@@ -128,7 +129,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         Args:
             df: A DataFrame, or an array (N, D).
             y: Ignored.
-            sample_weight: (N,), where a weight of 2 counts a row twice and 0 leaves it out.
+            sample_weight: (N,), as ``weights`` of ``fit``: 2 counts twice as much as 1.
         """
         checks.size("particles", self.particles, 0)
         if self.hidden is not None:
@@ -146,7 +147,10 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         noise = Noise(self._seed(None))
         holes = Missingness.fit(x, layout.variables, weights, noise.next_seed())
         options = {"epochs": self.epochs, "l1": self.l1, "progress": progress}
-        keep = functools.partial(self._adopt, layout, holes)
+
+        def keep(module: AutoregressiveModule) -> None:
+            self._adopt(layout, holes, Doubt.fit(x, weights, module), module)
+
         training = Training(layout, x, weights, options, self.hidden, noise, keep)
         if self.edges is None:
             training.orderless(holes.informative)
@@ -164,10 +168,14 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         return self._answers().scores(x) + penalty.sum(-1)
 
     def score(self, df: Any, y: Any = None, *, sample_weight: Any = None) -> float:
-        """The mean of ``score_samples``, with any ``sample_weight`` (N,). ``y`` is ignored."""
-        if not len(scores := self.score_samples(df)):
+        """The mean of ``score_samples`` over the rows that are not empty. ``y`` is ignored."""
+        df = self._frame(df)
+        x, penalty = self._layout.read(df)
+        weights = frames.row_weights(sample_weight, len(x))
+        counts = (~np.isnan(x) | (penalty != 0)).any(-1) * (1.0 if weights is None else weights)
+        if not counts.any():
             raise ValueError("the frame has no rows to score")
-        return float(np.average(scores, weights=frames.row_weights(sample_weight, len(scores))))
+        return float(np.average(self._answers().scores(x) + penalty.sum(-1), weights=counts))
 
     def explain(self, df: Any, *, against: str = "earlier") -> pd.DataFrame:
         """Each cell's log-probability, with NaN for a hole.
@@ -193,10 +201,9 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         A mean is moved to the nearest value that its column can take. All other cells come back
         exactly, and an array comes back as an array.
         """
-        if not frames.is_frame(df):
-            return self._imputed(self._frame(df)).to_numpy()
-        df = frames.as_frame(df)
-        return self._imputed(self._frame(df)).set_axis(df.columns, axis=1)
+        df = frames.as_frame(df) if frames.is_frame(df) else df
+        filled = imputed(self._frame(df), self._layout, self._answers())
+        return filled.set_axis(df.columns, axis=1) if frames.is_frame(df) else filled.to_numpy()
 
     def transform(self, df: Any) -> Any:
         """``impute`` as a step of a ``Pipeline``: the training columns, in their order.
@@ -205,7 +212,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         """
         df = frames.as_frame(df) if frames.is_frame(df) else df
         frame = self._frame(df)
-        features = self._layout.as_features(self._imputed(frame))
+        features = self._layout.as_features(imputed(frame, self._layout, self._answers()))
         by_name = frames.is_frame(df) and frame.columns.equals(df.columns)
         return features if by_name or self._outputs_frames() else features.to_numpy()
 
@@ -225,6 +232,7 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             n: How many.
             given: Maps some columns to a value, a ``pd.Interval``, or a list or set of values. A
                 DataFrame gets ``n`` completions of each of its rows, indexed by (draw, index).
+                If there are several, each is from another plausible model.
             do: With ``edges``, the values at which an intervention holds some columns.
             where: A rule, from a frame of complete rows to a boolean for each. Only rows that meet
                 it are returned, as many as asked for. It raises if under 0.1% of draws do.
@@ -237,25 +245,16 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         if where is not None and not callable(where):
             raise TypeError(f"where must be a function of a frame, found {type(where).__name__}")
         question, answers = self._ask(given, do)
+        noise = Noise(self._seed(random_state))
+        if question.index is not None:
+            question = replace(question, models=self._models(count, noise))
         fixed = answers.fixed(question)
-        rules = RowRules.of(self._layout, forced=np.flatnonzero((fixed & ~question.stated).any(0)))
         draw: Draw = answers.sample
         if question.index is None and not fixed.any():
             draw = within_observed_range(self._layout, self.module_, self.particles)
-        x = RejectionSampler(
-            layout=self._layout,
-            draw=functools.partial(rules.drawn, draw),
-            question=question,
-            fixed=fixed,
-            where=where,
-            missingness=self._missingness if holes else None,
-            noise=Noise(self._seed(random_state)),
-        ).sample(count)
-        frame = self._layout.decode(x.reshape(-1, x.shape[-1]))
-        frame = with_given_cells(self._layout, frame, given)
-        if question.index is None:
-            return frame
-        return frame.set_axis(frames.by_draw(count, question.index))
+        missingness = self._missingness if holes else None
+        sampler = RejectionSampler(self._layout, draw, question, fixed, where, missingness, noise)
+        return sampler.frame(count, given)
 
     def query(
         self,
@@ -317,7 +316,8 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             df: The rows.
             do: The value at which to hold each of some columns. A DataFrame with the index of
                 ``df`` gives each row its own, and leaves a cell alone where it has NaN.
-            n: How many draws of each row. They are indexed by (draw, index).
+            n: How many draws of each row, indexed by (draw, index). If there are several, each is
+                from another plausible model, so their spread gives an effect an interval.
 
         Examples:
             >>> import pandas as pd
@@ -328,9 +328,10 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         """
         count = checks.whole("n", n, 0)
         frame = self._frame(df)
-        complete = self._answers().sample
         noise = Noise(self._seed(None))
-        return counterfactual_frame(self._layout, self.module_(), complete, frame, do, count, noise)
+        models = self._models(count, noise)
+        d, complete = self.module_(), self._answers().sample
+        return counterfactual_frame(self._layout, d, complete, frame, do, count, models, noise)
 
     def information(self, column: Any, given: Given = None) -> pd.Series | pd.DataFrame:
         """What each unknown column would tell about one column, to choose what to measure next.
@@ -397,26 +398,11 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
         chosen = getattr(self, "_sklearn_output_config", {})
         return chosen.get("transform", get_config()["transform_output"]) != "default"
 
-    def _imputed(self, frame: pd.DataFrame) -> pd.DataFrame:
-        layout = self._layout
-        x = layout.read(frame).x
-        missing = np.stack([frame[name].isna().to_numpy() for name in layout.modelled], -1)
-        holed = missing.any(-1)
-        x[holed] = self._answers().filled(x[holed])
-        rules = RowRules.of(layout)
-        timeline = layout.timeline
-        if related := {*rules.columns, *(k for group in timeline.close for k in group)}:
-            known = layout.true_cells(frame[holed], related)  # even those beyond the range
-            filled = timeline.untied(timeline.moved(x[holed], timeline.lags(known)), known)
-            filled = np.where(np.isnan(known), filled, known)
-            x[holed] = rules.mended(filled, missing[holed])
-        result = frame.reset_index(drop=True).copy()
-        for k, column in enumerate(self._layout.columns):
-            result[column.name] = column.fill(frame[column.name], x[:, k])
-        return result.set_axis(frame.index)
-
-    def _adopt(self, layout: Layout, holes: Missingness, module: AutoregressiveModule) -> Self:
+    def _adopt(
+        self, layout: Layout, holes: Missingness, doubt: Doubt, module: AutoregressiveModule
+    ) -> Self:
         self._layout = layout.with_variables(module.variables)
+        self._doubt = doubt
         self._missingness = holes
         self.module_ = module
         self.types_ = {column.name: column.type for column in layout.columns}
@@ -434,6 +420,9 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
     def _seed(self, random_state: Any) -> int:
         source = self.random_state if random_state is None else random_state
         return int(check_random_state(source).randint(2**31))
+
+    def _models(self, count: int, noise: Noise) -> Models | None:
+        return self._doubt.models(count, self._layout.variables, noise.next_seed())
 
     def _frame(self, data: Any) -> pd.DataFrame:
         check_is_fitted(self)
@@ -457,12 +446,14 @@ class TableDensity(OneToOneFeatureMixin, TransformerMixin, DensityMixin, BaseEst
             "params": plain_data.tag(params),
             "layout": plain_data.tag(self._layout.dump()),
             "holes": self._missingness.dump(),
+            "doubt": self._doubt.dump(),
             "module": self.module_,
         }
 
     @classmethod
     def _restore(
-        cls, params: Any, layout: Any, holes: Sequence[Any], module: AutoregressiveModule
+        cls, params: Any, layout: Any, holes: Any, module: AutoregressiveModule, doubt: Any = ()
     ) -> Self:
         loaded = Layout.load(**plain_data.untag(layout), variables=module.variables)
-        return cls(**plain_data.untag(params))._adopt(loaded, Missingness.load(*holes), module)
+        table = cls(**plain_data.untag(params))
+        return table._adopt(loaded, Missingness.load(*holes), Doubt.load(doubt), module)

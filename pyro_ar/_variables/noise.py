@@ -55,7 +55,8 @@ class Noise:
             return torch.rand_like(like, dtype=dtype)
         shape = (len(like), 1, *like.shape[2:]) if self.shared else like.shape
         if not like.is_cpu:
-            return _split_mix(self.next_seed(), shape, dtype, like.device).expand(like.shape)
+            states = _states(self.next_seed(), shape, like.device)
+            return _split_mix(states, dtype).expand(like.shape)
         return torch.rand(shape, generator=self.generator, dtype=dtype, device="cpu").expand(
             like.shape
         )
@@ -91,13 +92,35 @@ class EvenNoise(Noise):
         return even.clamp(max=1 - torch.finfo(even.dtype).eps / 2).expand(like.shape)
 
 
-def _split_mix(seed: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+class RowNoise(Noise):
+    """Noise in which each row has numbers of its own, which follow from its key (N,) alone."""
+
+    def __init__(self, keys: Tensor) -> None:
+        super().__init__(0, shared=True)
+        self.keys = keys
+
+    def branch(self, step: int) -> "RowNoise":
+        return RowNoise(self.keys + step + 1)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        shape = len(like), 1, *like.shape[2:]
+        keys = self.keys.reshape(-1, *[1] * (like.dim() - 2))
+        states = _states(self.next_seed(), shape, like.device) + keys
+        return _split_mix(states, torch.promote_types(like.dtype, torch.float32))
+
+
+def _states(seed: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Successive states of SplitMix64."""
+    steps = torch.arange(math.prod(shape), device=device).reshape(shape)
+    return (steps + (seed << 32) + 1) * -0x61C8864680B583EB
+
+
+def _split_mix(state: Tensor, dtype: torch.dtype) -> Tensor:
     """Uniforms by SplitMix64 (Steele, Lea and Flood, 2014), since not every device has generators.
 
     Integers wrap around, and a mask makes each shift an unsigned one.
     """
-    state = (torch.arange(math.prod(shape), device=device) + (seed << 32) + 1) * -0x61C8864680B583EB
     for shift, factor in [(30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)]:
         state = (state ^ (state >> shift & 2 ** (64 - shift) - 1)) * factor
     bits = 53 if dtype == torch.float64 else 24
-    return ((state >> 64 - bits & 2**bits - 1).to(dtype) / 2**bits).reshape(shape)
+    return (state >> 64 - bits & 2**bits - 1).to(dtype) / 2**bits

@@ -111,12 +111,13 @@ def counted(table, first, rule):
     ],
 )
 def test_ranges_and_sets_agree_with_counted_draws(table, given, rule):
-    kept, drawn = counted(table, [*given], rule), table.sample(1500, given)
+    first = [*given] if "pet" in given else ["pet", "indoor", *given]  # labels that are summed over
+    kept, drawn = counted(table, first, rule), table.sample(1500, given)
     assert len(drawn.query(rule)) == 1500
     assert table.probability(given) == pytest.approx(len(kept) / 6000, abs=0.025)
     assert table.probability(given, given) == pytest.approx(1)
     assert (drawn.weight - 1e9).mean() == pytest.approx((kept.weight - 1e9).mean(), abs=0.5)
-    heavy = counted(table, [*given, "weight"], rule).weight > 1e9 + 2.5
+    heavy = counted(table, [*first, "weight"], rule).weight > 1e9 + 2.5
     found = table.probability({"weight": pd.Interval(1e9 + 2.5, np.inf)}, given)
     assert found == pytest.approx(heavy.mean(), abs=0.04)
     answer = table.query("tricks", given, quantiles=[0.5])

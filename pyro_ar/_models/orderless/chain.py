@@ -19,6 +19,7 @@ from ..._variables.columnar import columnar, join_columns, take_rows
 from ..._variables.conditional import Point
 from ..._variables.mixture import NODES
 from ..._variables.row import Conditionals, Listed
+from ..any_order import Drawer
 from ..chain import Swept
 from .network import OrderlessNetwork
 from .predicted import Picked, Predicted
@@ -61,6 +62,13 @@ class OrderlessChain(OrderlessNetwork):
         """One hidden column's cells (...)."""
         return self.one(state, column)[0].draw(uniforms)
 
+    def one_in(self, state: Any, column: int, rows: Tensor, member: Tensor) -> Conditional:
+        """``one`` in some rows (n,) of a batch (P, N). It may be that of one ``member`` (P, n)."""
+        whole = self.one(state, column)
+        select = functools.partial(of_rows, rows)
+        outputs = select(whole.outputs.flatten(-2)).unflatten(-1, whole.outputs.shape[-2:])
+        return Predicted(whole.schema, outputs, whole.units.map(select), select(whole.copied))[0]
+
     def predict(self, x: Tensor, shown: Tensor, column: int) -> Conditional:
         return self.one(self.read(x, shown), column)[0]
 
@@ -78,6 +86,18 @@ class OrderlessChain(OrderlessNetwork):
 
     def complete(self, x: Tensor, noise: Noise) -> Tensor:
         return self._walk(x, 0, len(self.schema), self.schema.uniforms(x, noise), kept=False).rows
+
+    def complete_by(self, x: Tensor, draw: Drawer, members: Tensor) -> Tensor:
+        holes = x[0].isnan()
+        shown = ~holes[:1] if (holes == holes[:1]).all() else ~holes
+        state = self.read(x[0] if x.stride(0) == 0 else x, shown)  # copies are read once
+        x = x.clone()
+        for column in self.schema.order.tolist():
+            if len(rows := holes[:, column].nonzero()[:, 0]):
+                conditional = self.one_in(state, column, rows, members[:, rows, column])
+                x[:, rows, column] = draw(x, column, rows, conditional)
+                state = self.read_also(state, x[..., column].clone(), ~shown[:, column], column)
+        return x
 
     def conditionals(self, x: Tensor) -> Conditionals:
         by_position = self._walk(x, 0, len(self.schema)).conditionals
@@ -213,6 +233,14 @@ class Pinned(Conditional):
 
     def draw(self, uniforms: Uniforms, region: Region | None = None) -> Tensor:
         return self.free.draw(uniforms, region).where(self.unknown, self.point.value)
+
+
+def of_rows(rows: Tensor, x: Tensor) -> Tensor:
+    """Some rows (n,) of a tensor (..., N, K), unless it is the same for all."""
+    if x.dim() < 2 or x.shape[-2] == 1:
+        return x
+    by_column = x.movedim(-1, 0)
+    return by_column.gather(-1, rows.expand(*by_column.shape[:-1], -1)).movedim(0, -1)
 
 
 def recomputed(function: Callable[[], Tensor]) -> Tensor:

@@ -108,13 +108,6 @@ class OrderlessNetwork(AnyOrderChain):
                     f"and output_weight is {self.output_weight.dtype}"
                 )
 
-    def members(self) -> Sequence[Self]:
-        found = [copy.copy(self) for _ in range(self.output_bias.shape[-2])]
-        for name, dims in self.weight_dims.items():
-            for member, weight in zip(found, getattr(self, name).split(1, -dims), strict=True):
-                setattr(member, name, weight)
-        return found
-
     def rounded(self) -> Self:
         new = copy.copy(self)
         new.in_float32 = self.output_weight.dtype == torch.float64

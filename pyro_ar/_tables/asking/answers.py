@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,12 @@ from ..._evidence import Cells, Evidence, cells_of, event_regions
 from ..._inference.any_order import AnyOrderSolver
 from ..._models.any_order import AnyOrderChain
 from ..._models.base import Density, joint_of
+from ..._networks.chain import NetworkChain
 from ..._variables import Noise
+from ..._variables.noise import RowNoise
 from ..reading.layout import Layout
+from .completions import exchanged, noise_of, row_keys
+from .doubt import Models
 from .engines import Inference
 from .questions import Question
 
@@ -53,19 +58,26 @@ class Answers:
 
     @torch.inference_mode()
     def sample(self, question: Question, count: int, noise: Noise) -> np.ndarray:
-        """Complete rows (count, N, D).
-
-        Each completion of a frame comes from one member, so that they differ as the members do.
-        """
-        engines: Sequence[AnyOrderSolver | Inference] = [self.engine]
-        if question.index is not None and isinstance(self.engine, AnyOrderSolver):
-            members = self.engine.members()
-            engines = [members[k] for k in noise.permutation(len(members))]
+        """Complete rows (count, N, D). A row's noise follows from its cells, not from its place."""
         x = np.empty((count, *question.evidence.shape))
-        for first, engine in enumerate(engines[: max(count, 1)]):
-            own = x[first :: len(engines)]
-            for rows, cells in self._parts(question.evidence, copies=max(len(own), 1)):
-                own[:, rows] = engine.sample(cells, len(own), noise).numpy(force=True)
+        if not x.size:
+            return x
+        is_frame = question.index is not None
+        order = np.arange(len(question.evidence))
+        if is_frame or question.stated.any():
+            keys = row_keys(question.known, noise)
+            order = np.argsort(keys)
+            noise = noise_of(keys)
+        for rows, cells in self._parts(question.evidence[order], copies=count):
+            if isinstance(self.engine, Inference):
+                x[:, order[rows]] = self._from_posterior(cells, count, question.models, noise)
+                continue
+            own = RowNoise(torch.from_numpy(keys[order[rows]])) if is_frame else noise
+            for first in range(0, count, self.chunk):
+                draws = range(first, min(first + self.chunk, count))
+                models = question.models and question.models.of(draws)
+                drawn = self.engine.sample(cells, len(draws), own, not is_frame, models)
+                x[first : draws.stop, order[rows]] = drawn.numpy(force=True)
         return x
 
     def fixed(self, question: Question) -> np.ndarray:
@@ -94,6 +106,15 @@ class Answers:
             found = self.engine.probability(cells, regions, careful=question.index is None)
             result[rows] = found.numpy(force=True)
         return result
+
+    def _from_posterior(
+        self, cells: Cells, count: int, models: Models | None, noise: Noise
+    ) -> np.ndarray:
+        x = cast(Inference, self.engine).sample(cells, count, noise)
+        if models is not None:
+            chain = cast(NetworkChain, self.engine.joint.chains[0])
+            x = exchanged(chain, x, cells.known.isnan(), models.of(range(count)), noise)
+        return x.numpy(force=True)
 
     def _filled(self, x: Tensor) -> Tensor:
         """Labels are filled in turn, the surest first, and each given those before it."""

@@ -1,6 +1,7 @@
 """Counterfactuals of a frame's rows, for a table that is a Bayesian network."""
 
 import warnings
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -9,13 +10,16 @@ import torch
 
 from ..._models.base import Density, joint_of
 from ..._networks.chain import NetworkChain
-from ..._networks.counterfactual import counterfactual
+from ..._networks.counterfactual import propagate, rows_at_once
 from ..._networks.distribution import BayesianNetwork
 from ..._variables import Noise
+from ..._variables.noise import RowNoise
 from ..columns import values
 from ..columns.column import TableColumn
 from ..reading import frames
 from ..reading.layout import Layout
+from .completions import row_keys
+from .doubt import Models
 from .questions import Given, read_given, read_row, require_seen
 from .rules import Draw
 
@@ -27,6 +31,7 @@ def counterfactual_frame(
     df: pd.DataFrame,
     do: Given,
     count: int,
+    models: Models | None,
     noise: Noise,
 ) -> pd.DataFrame:
     """``count`` draws of each row, indexed by (draw, index)."""
@@ -35,8 +40,9 @@ def counterfactual_frame(
             "counterfactual needs a causal graph; fit with edges=[(cause, effect), ...]"
         )
     assigned = _meant(layout, _read_do(layout, do, df))
-    x = _meant(layout, complete(read_given(layout, df), count, noise))
-    # A column's range ends at its most extreme training cell, which was one among so many.
+    question = replace(read_given(layout, df), models=models)
+    x = _meant(layout, complete(question, count, noise))
+    # A closed end is at the column's most extreme training cell, which was one among so many.
     end_quantile = 1 / (1 + max(column.seen for column in layout.columns))
     chain = cast(NetworkChain, joint_of(d).chains[0])
     rows = x.reshape(-1, x.shape[-1])
@@ -44,8 +50,12 @@ def counterfactual_frame(
     factual = layout.timeline.tied(rows)
     forced = layout.timeline.tied(np.where(np.isnan(assigned), rows, assigned))
     forced[np.isnan(assigned)] = np.nan
-    before, after = (torch.from_numpy(own).to(chain.like) for own in (factual, forced))
-    shown = counterfactual(chain, before, after, noise, end_quantile).numpy(force=True)
+    before, after = (torch.from_numpy(own.reshape(x.shape)) for own in (factual, forced))
+    keys = torch.from_numpy(row_keys(question.known, noise))
+    size = rows_at_once(chain, count)
+    parts = zip(before.split(size, 1), after.split(size, 1), keys.split(size), strict=True)
+    moved = [propagate(chain, a, b, RowNoise(own), end_quantile, models) for a, b, own in parts]
+    shown = torch.cat(moved, 1).flatten(0, 1).numpy()
     kept = np.where(np.isnan(assigned), np.where(shown == factual, rows, np.nan), assigned)
     found = layout.timeline.untied(shown, kept)
     changed = found != rows

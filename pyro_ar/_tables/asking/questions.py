@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ from ..columns.numbers import Numbers
 from ..reading.frames import as_frame, is_frame, keyed_by_column
 from ..reading.layout import Layout
 from ..times.column import Times
+from .doubt import Models
 
 Given: TypeAlias = Mapping[Any, Any] | pd.Series | pd.DataFrame | None
 
@@ -29,6 +30,7 @@ class Question:
 
     evidence: Evidence  # (N, D)
     index: pd.Index | None  # of a frame; None for one row
+    models: Models | None = None  # of the draws, unless all are the fitted model's
 
     @property
     def known(self) -> np.ndarray:
@@ -50,7 +52,8 @@ class Question:
         return ~np.isnan(self.known) | self.restricted
 
     def select(self, rows: np.ndarray) -> "Question":
-        return Question(self.evidence[rows], None if self.index is None else self.index[rows])
+        index = None if self.index is None else self.index[rows]
+        return replace(self, evidence=self.evidence[rows], index=index)
 
 
 def read_given(layout: Layout, given: Given, without: Any = None) -> Question:

@@ -6,7 +6,7 @@ move to the nearest values that keep it.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -49,7 +49,7 @@ class RowRules:
         has_marker = self._has_marker(x)
         while len(rows := np.flatnonzero(broken.any(0))):
             size = max(broken.sum(0).max(), FEWEST_DRAWS // len(rows))
-            fresh = draw(question.select(rows), int(size), noise)
+            fresh = draw(replace(question, models=None).select(rows), int(size), noise)
             kept = ~self._broken(fresh, unknown[rows])
             before = broken.sum()
             for marked in (False, True):  # like for like, lest a marker gain by never being closed

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from ..._variables import Noise
+from ..reading.frames import by_draw
 from ..reading.layout import Layout
 from .missingness import Missingness
-from .questions import Question
-from .rules import FEWEST_DRAWS, Draw
+from .questions import Given, Question, with_given_cells
+from .rules import FEWEST_DRAWS, Draw, RowRules
 
 Where: TypeAlias = Callable[[pd.DataFrame], Any]
 
@@ -48,43 +49,61 @@ class RejectionSampler:
     missingness: Missingness | None  # None for complete rows
     noise: Noise
 
-    def sample(self, count: int) -> np.ndarray:
+    def frame(self, count: int, given: Given) -> pd.DataFrame:
+        """So many draws of each row of the question, which was read from ``given``."""
+        x = self._sample(count)
+        frame = self.layout.decode(x.reshape(-1, x.shape[-1]))
+        frame = with_given_cells(self.layout, frame, given)
+        index = self.question.index
+        return frame if index is None else frame.set_axis(by_draw(count, index))
+
+    def _sample(self, count: int) -> np.ndarray:
         """Rows (count, N, D). A warning points at the line that called the table."""
         rows = len(self.fixed)
         if self.where is None and self.missingness is None:
-            return self.draw(self.question, count, self.noise)
+            return self._drawn(self.question, count)
         x = np.empty((count, *self.fixed.shape))
-        drawn, allowed, kept = np.zeros((3, rows), int)
+        drawn, allowed, met = np.zeros((3, rows), int)
         strict = np.ones(rows, bool)
-        while len(pending := np.flatnonzero(kept < count)):
-            passed = np.where(strict, kept, allowed)[pending]
-            wanted = (count - kept[pending]) * (drawn[pending] + 1) / (passed + 1)
-            size, batch = _next_round(pending, wanted)
+        turn = self.question.models.count if self.question.models else 1
+        kept = np.zeros((turn, rows), int)  # by model
+        while len(pending := np.flatnonzero(kept.sum(0) < count)):
+            passed = np.where(strict, met, allowed)[pending]
+            lacking = np.maximum(count - kept[:, pending].sum(0), turn)
+            wanted = lacking * (drawn[pending] + 1) / (passed + 1)
+            size, batch = _next_round(pending, wanted, turn)
             candidates = self._propose(size, batch)
             accepted = candidates.allowed & (candidates.typical | ~strict[batch])
-            place = kept[batch] + accepted.cumsum(0) - 1  # (S, R)
+            # A draw can take only the place of one from the same model.
+            ranks = kept[:, batch] + accepted.reshape(-1, turn, len(batch)).cumsum(0) - 1
+            place = (ranks * turn + np.arange(turn)[:, None]).reshape(accepted.shape)  # (S, R)
             used = accepted & (place < count)
             x[place[used], batch[used.nonzero()[1]]] = candidates.x[used]
 
             drawn[batch] += size
             allowed[batch] += candidates.allowed.sum(0)
-            kept[batch] += used.sum(0)
-            unfinished = kept < count
+            met[batch] += accepted.sum(0)
+            kept[:, batch] += used.reshape(-1, turn, len(batch)).sum(0)
+            unfinished = kept.sum(0) < count
             if len(failed := np.flatnonzero(unfinished & _is_rare(allowed, drawn, RAREST))):
                 raise self._refusal(failed[0], allowed[failed[0]], drawn[failed[0]])
             rarest = RAREST if rows == 1 else RAREST_IN_A_FRAME
-            strict &= ~(unfinished & _is_rare(kept, allowed, rarest))
+            strict &= ~(unfinished & _is_rare(met, allowed, rarest))
         if not strict.all():
             warnings.warn(
                 "hardly any draw keeps the pattern of holes that training showed, so the rows for "
                 f"{(~strict).sum()} of {rows} questions do not keep it",
-                stacklevel=3,
+                stacklevel=4,
             )
         return x
 
+    def _drawn(self, question: Question, count: int) -> np.ndarray:
+        forced = np.flatnonzero((self.fixed & ~self.question.stated).any(0))
+        return RowRules.of(self.layout, forced).drawn(self.draw, question, count, self.noise)
+
     def _propose(self, size: int, batch: np.ndarray) -> CandidateRows:
         question = self.question.select(batch)
-        x = self.draw(question, size, self.noise)
+        x = self._drawn(question, size)
         rng = np.random.default_rng(self.noise.next_seed())
         allowed = self._allowed(x)
         chance = np.ones(allowed.shape)
@@ -124,11 +143,11 @@ class RejectionSampler:
         )
 
 
-def _next_round(pending: np.ndarray, wanted: np.ndarray) -> tuple[int, np.ndarray]:
-    """A number of draws that suits the first pending row, and the rows that need about as many."""
+def _next_round(pending: np.ndarray, wanted: np.ndarray, turn: int) -> tuple[int, np.ndarray]:
+    """The draws, in whole turns, that suit the first pending row, and the rows that they suit."""
     size = min(round(SPARE * wanted[0]), MOST_DRAWS)
     batch = pending[2 * wanted >= size][: MOST_DRAWS // size]
-    return max(size, FEWEST_DRAWS // len(batch)), batch
+    return math.ceil(max(size, FEWEST_DRAWS // len(batch)) / turn) * turn, batch
 
 
 def _is_rare(passed: np.ndarray, tried: np.ndarray, share: float) -> np.ndarray:

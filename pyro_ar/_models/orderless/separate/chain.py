@@ -1,5 +1,6 @@
 """The separate networks as a chain: whole rows in one pass, or one column after another."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,12 +12,12 @@ from torch import Tensor
 from ...._chunks import reuse_freed_memory
 from ...._scan import runtime
 from ...._tensors import log_mean
-from ...._variables import Uniforms
+from ...._variables import Conditional, Uniforms
 from ...._variables.columnar import ahead, join_columns, take_columns
 from ...._variables.quantised.batched import quantised_columns
 from ...._variables.row import Conditionals
 from ...joint import rows_in_a_chunk
-from ..chain import OrderlessChain
+from ..chain import OrderlessChain, of_rows
 from ..gaussians.indicators import shifted_logits
 from ..gaussians.row import Beliefs
 from ..predicted import Predicted, Targets
@@ -95,12 +96,30 @@ class SeparateChain(SeparateNetwork, OrderlessChain):
         can_deal = self.like.is_cpu and not (runtime.is_transformed() or self.weights_batch())
         if members == 1 or not can_deal:
             return super().draw(state, column, uniforms)
-        digest, sources = self._digest_of(state, column)
         member = (uniforms.choice * members).floor().clamp(max=members - 1)
-        dealt = ToMembers.of(member.long(), members)
-        outputs = dealt.gathered(self.outputs_of(dealt.spread(digest.features), sources, column))
         rest = uniforms._replace(choice=uniforms.choice * members - member)
-        return self._predicted(digest, outputs.unsqueeze(-2), column)[0].draw(rest)
+        return self._of_members(*self._digest_of(state, column), column, member.long()).draw(rest)
+
+    def one_in(
+        self, state: SeparateState, column: int, rows: Tensor, member: Tensor
+    ) -> Conditional:
+        (features, log_odds, units, copied), sources = self._digest_of(state, column)
+        select = functools.partial(of_rows, rows)
+        digest = Digest(select(features), select(log_odds), units.map(select), select(copied))
+        member = (member * self.output_bias.shape[-2]).long()
+        return self._of_members(digest, sources, column, member)
+
+    def _of_members(
+        self, digest: Digest, sources: np.ndarray, column: int, member: Tensor
+    ) -> Conditional:
+        """Each row's conditional in its own ``member`` (...)."""
+        if (members := self.output_bias.shape[-2]) == 1:
+            outputs = self.outputs_of(digest.features.unsqueeze(-2), sources, column).squeeze(-2)
+        else:
+            dealt = ToMembers.of(member, members)
+            spread = dealt.spread(digest.features)
+            outputs = dealt.gathered(self.outputs_of(spread, sources, column))
+        return self._predicted(digest, outputs.unsqueeze(-2), column)[0]
 
     def _known_terms(self, x: Tensor, in_order: bool) -> Tensor:
         """Complete rows go apart, since they share the Gaussian's factorisation."""
