@@ -105,3 +105,13 @@ def test_a_rare_label_that_the_evidence_reveals():
     ill.bias[:], test.bias[:], test.weight[:, 0] = -10, -10, torch.tensor([20.0, 0])
     found = solved(module(), torch.tensor([[nan, nan, 1]]).double())
     assert found.probs(0)[0, 1].item() == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_draws_of_two_clusters_are_independent():
+    """Although both have tried their labels in the same order."""
+    variables = {"a": ar.Nominal(4), "u": ar.Real(), "x": ar.Real()}
+    variables |= {"b": ar.Nominal(4), "v": ar.Real(), "y": ar.Real()}
+    module = ar.BayesianNetworkModule(variables, [*map(tuple, ["au", "ux", "bv", "vy"])])
+    found = solved(module.requires_grad_(False)(), torch.tensor([[nan, nan, 0] * 2]), 4000)
+    labels = found.sample(4000, Noise(0))[:, 0, [0, 3]]
+    assert labels.T.corrcoef()[0, 1].abs() < 0.12

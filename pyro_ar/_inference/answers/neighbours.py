@@ -8,7 +8,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import scipy
 import torch
@@ -64,15 +64,12 @@ def mutual_information(
     among its own draws (Ross, 2014). Where each column has labels or few values, they are counted.
     """
     pooled = torch.cat([first, second])
-    columns = [
-        _Values(*x.unique(return_inverse=True, return_counts=True)[1:], not variable.ordered)
-        for x, variable in zip(pooled.unbind(-1), variables, strict=True)
-    ]
+    a, b = map(_Values.of, pooled.unbind(-1), variables)
     halves = itertools.permutations([slice(len(first)), slice(len(first), None)])
-    if all(column.can_be_counted for column in columns):
-        return statistics.fmean(_counted(*columns, own, other) for own, other in halves)
-    ranks = torch.stack([column.ranks(noise) for column in columns], -1)
-    k = torch.minimum(*(column.neighbours() for column in columns))
+    if a.can_be_counted and b.can_be_counted:
+        return statistics.fmean(_counted(a, b, own, other) for own, other in halves)
+    ranks = torch.stack([a.ranks(noise), b.ranks(noise)], -1)
+    k = a.neighbours().minimum(b.neighbours())
     return statistics.fmean(_kraskov(ranks[own], ranks[other], k[own]) for own, other in halves)
 
 
@@ -82,6 +79,11 @@ class _Values(NamedTuple):
     codes: Tensor  # (n,), each draw's value among them
     counts: Tensor  # (K,)
     are_labels: bool
+
+    @classmethod
+    def of(cls, x: Tensor, variable: Variable) -> Self:
+        _, codes, counts = x.unique(return_inverse=True, return_counts=True)
+        return cls(codes, counts, not variable.ordered)
 
     @property
     def can_be_counted(self) -> bool:

@@ -84,6 +84,9 @@ class WeightedDraws:
         self.log_squares[index] = self.log_squares[index].logaddexp((2 * log_weight).logsumexp(0))
 
         parent = noise.systematic(normalized(log_weight), len(self.x))  # (P, c)
+        # Clusters try their labels in the same order, so each shuffles by its first column's keys.
+        keys = noise.uniform(self.x[:, :1])[:, 0, clusters.cells.long().argmax(-1)]
+        parent = parent.gather(0, keys.argsort(0))
         is_new = noise.uniform(log_sum.expand_as(parent)) < (log_sum - self.log_sums[index]).exp()
         cluster, column = (clusters.cells & self.query.hidden[clusters.row]).nonzero().T
         row = clusters.row[cluster]
@@ -133,12 +136,10 @@ class WeightingSampler(Sampler):
         width = len(query.schema) + max(variable.outputs for variable in query.schema) + HIDDEN
         pending = torch.arange(len(draws.counts), device=query.rows.device)
         most = TEMPERING * self.particles * len(query.schema) / draws.clusters.cells.sum(-1)
+        first = max(self.particles if self.marginals else self.particles // 2, MIN_TRIAL)
         done = 0
         while len(pending):
-            count = min(
-                max(done, self.particles // (1 if self.marginals else 2), MIN_TRIAL),
-                chunk_size(width),
-            )
+            count = min(max(done, first), chunk_size(width))
             for index in pending.split(chunk_size(count * width)):
                 own = noise.branch(done)
                 if noise.shared and not done:  # later, its sort would cost as much as the draws

@@ -94,7 +94,7 @@ class Answers:
         for _, cells in self._parts(question.evidence, copies):
             marginal = self.engine.marginal(cells, column, careful=question.index is None)
             parts.append(self.columns[column].summary(marginal, levels))
-        return pd.concat(parts)
+        return pd.concat(parts) if len(parts) > 1 else parts[0]
 
     @torch.inference_mode()
     def probability(self, question: Question, event: Evidence) -> np.ndarray:

@@ -72,7 +72,7 @@ class Partition(NamedTuple):
     def size(self) -> int:
         return len(self.points) + 1
 
-    def index(self, cells: np.ndarray) -> np.ndarray:
+    def locate(self, cells: np.ndarray) -> np.ndarray:
         """The bin (N,) of each cell, or -1 for a hole."""
         index = np.searchsorted(self.points, cells)
         if self.is_label:
@@ -135,7 +135,7 @@ class Groups:
             bins = Partition.of(column, meant)
             if not len(own.row) or bins.size == 1:
                 continue
-            index = bins.index(meant)
+            index = bins.locate(meant)
             counts = own.counts(index, bins.size)
             classes = bins.classes(counts)
             probs = np.zeros((len(x), bins.size))
@@ -160,10 +160,10 @@ class Groups:
         gaps = self._gaps(self.by, observed, loss / self.shares, statistic)
         for k, column in enumerate(self.columns):
             bins = Partition.of(column, self.real[rows, k])
-            counts = self.members.counts(bins.index(self.real[:, k]), bins.size)
+            counts = self.members.counts(bins.locate(self.real[:, k]), bins.size)
             classes = bins.classes(counts)
             observed = _merged(counts, classes)
-            found = _merged(drawn.counts(bins.index(synthetic[:, k]), bins.size), classes)
+            found = _merged(drawn.counts(bins.locate(synthetic[:, k]), bins.size), classes)
             loss, statistic = _compared(observed, found, self.trained)
             gaps += self._gaps(np.full_like(self.by, k), observed, loss, statistic)
         return _corrected(gaps)
