@@ -53,6 +53,7 @@ class Encoding(ABC):
         values: The column (N,) without its units, and with NaN for a hole.
         jitter: Noise (N,) that it gets as a child, so that a density cannot pile up on ties.
         step: The width of that noise, which fills the gaps between counts or rounded numbers.
+        lowest: The value that counts as 0, if all the others lie whole steps above it.
         point_mass: A value on which many of a number's cells lie, if there is one.
         levels: How many codes it has as a child. A number has none, or 0 and 1 for on and off its
             point mass.
@@ -67,6 +68,7 @@ class Encoding(ABC):
     values: np.ndarray
     jitter: np.ndarray
     step: float = 0.0
+    lowest: float | None = None
     point_mass: float | None = None
     levels: int
     warps: tuple[Warp, ...] = ()
@@ -79,6 +81,11 @@ class Encoding(ABC):
     @property
     def holes(self) -> np.ndarray:
         return np.isnan(self.values)
+
+    def counts(self, values: np.ndarray | float) -> np.ndarray:
+        """How many whole steps some values lie above ``lowest``."""
+        assert self.lowest is not None
+        return np.round((np.asarray(values) - self.lowest) / self.step)
 
     @abstractmethod
     def features(self, values: np.ndarray) -> np.ndarray:
@@ -131,6 +138,8 @@ class NumberEncoding(Encoding):
         self.values = (raw - middle) / (high - low)
         known = self.values[seen]
         self.step = max(np.diff(np.unique(known)).min(), JITTER)
+        steps = (known - known.min()) / self.step
+        self.lowest = known.min() if np.allclose(steps, steps.round(), atol=0.01) else None
         self.jitter = seen * self.step * rng.uniform(-0.5, 0.5, len(raw))
         self.point_mass = frequent_value(torch.from_numpy(self.values[seen & scored]), POINT_MASS)
         self.levels = 0 if self.point_mass is None else 2

@@ -1,4 +1,4 @@
-"""A child given any parents: logistic regressions for labels; Student's t or Tobit for numbers."""
+"""A child given any parents: regressions for labels, numbers, censored numbers and counts."""
 
 import math
 from dataclasses import replace
@@ -23,6 +23,7 @@ from .tables import TableModel
 
 LOG_SPREADS = (-12.0, 5.0)  # bounds on the logarithm of a spread, against overflow
 FREEDOMS = (2.0, 5.0, 15.0, 100.0)  # from very heavy tails to nearly Gaussian ones
+SHAPES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 20.0, 60.0, 1e3)  # from uneven counts to Poisson ones
 LEAST_EXCESS = 0.01  # so that one step narrows a Tobit model's spread at most tenfold
 
 
@@ -169,6 +170,60 @@ class TobitModel:
         """A cell on the end stands for all that lies beyond the inner edge of its step."""
         edge = child.values - child.column.censored * child.column.step / 2
         return self.warp(np.where(child.codes, child.jittered, edge))
+
+
+class CountModel:
+    """A negative binomial regression, in which effects multiply. Each count fills its step."""
+
+    def __init__(self, family: FamilyData) -> None:
+        weights = family.weights
+        child = family.child
+        counts = child.column.counts(child.values).clip(min=0)
+        log_mean = Ridge(effects(family.parents, len(counts)), np.log(counts + 0.5))
+        log_steps = weights @ child.codes * math.log(child.column.step)
+        self.shape = SHAPES[-1]
+        self.evidence = -math.inf
+        for _ in range(MAX_STEPS):
+            mean = _mean(log_mean.fitted)
+            damping = weights * self.shape / (self.shape + mean)
+            log_mean.step(damping * (counts - mean), damping * mean)
+
+            mean = _mean(log_mean.fitted)
+            fits = {shape: weights @ _log_count(counts, mean, shape) for shape in SHAPES}
+            self.shape = max(fits, key=fits.__getitem__)
+            previous = self.evidence
+            self.evidence = fits[self.shape] - log_steps - log_mean.occam
+            if abs(self.evidence - previous) < TOLERANCE:
+                break
+        self.log_mean = log_mean.line
+
+    def log_prob(self, family: FamilyData) -> np.ndarray:
+        """A guess at a hole may lie below 0, or in a step whose whole mass is on its point."""
+        child = family.child
+        counts = child.column.counts(child.values)
+        possible = counts >= 0
+        if (point := child.column.point_mass) is not None:
+            possible &= (counts != child.column.counts(point)) == child.codes
+        log_mass = _log_count(counts.clip(min=0), self._mean(family), self.shape)
+        return np.where(possible, log_mass - child.codes * math.log(child.column.step), -math.inf)
+
+    def residuals(self, family: FamilyData) -> np.ndarray:
+        mean = self._mean(family)
+        counts = family.child.column.counts(family.child.values)
+        return ((counts - mean) / (self.shape + mean))[None]
+
+    def _mean(self, family: FamilyData) -> np.ndarray:
+        return _mean(self.log_mean(effects(family.parents, len(family.weights))))
+
+
+def _mean(log_mean: np.ndarray) -> np.ndarray:
+    return np.exp(log_mean.clip(-30, 30))
+
+
+def _log_count(counts: np.ndarray, mean: np.ndarray, shape: float) -> np.ndarray:
+    """The negative binomial's log-probability."""
+    ways = -scipy.special.betaln(counts + 1, shape) - np.log(counts + shape)
+    return ways - shape * np.log1p(mean / shape) - counts * np.log1p(shape / mean)
 
 
 def _censored_moments(child: ColumnData, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

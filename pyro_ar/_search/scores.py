@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from . import tables
-from .regressions import LogisticModel, StudentModel, TobitModel
+from .regressions import CountModel, LogisticModel, StudentModel, TobitModel
 from .ridge import GROUP_COST, gram
 from .rows import CompletedData, FamilyData
 
@@ -55,13 +55,13 @@ def best_model(family: FamilyData) -> LocalModel:
     column = family.child.column
     if column.tabular:
         return _best_for_codes(family)
-    if column.point_mass is None:
-        return _best_density(family)
-    if not family.weights @ family.child.codes:  # no row shows anything but the point mass
+    if not family.weights @ family.child.codes:  # no row shows anything but a point mass
         return _best_for_codes(family)
-    models: list[LocalModel] = [TwoPartModel(family)]
+    models = [TwoPartModel(family) if column.levels else _best_density(family)]
     if column.censored:
         models += [TobitModel(family, warp) for warp in column.warps]
+    if column.lowest is not None:
+        models.append(CountModel(family))
     return max(models, key=lambda model: model.evidence)
 
 

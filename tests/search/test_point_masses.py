@@ -1,4 +1,4 @@
-"""Numbers with many cells on one value, as children in the search."""
+"""Counts, and numbers with many cells on one value, as children in the search."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 from scipy import integrate, stats
 
 from pyro_ar._search import imputation
-from pyro_ar._search.regressions import TobitModel
+from pyro_ar._search.regressions import CountModel, TobitModel
 from pyro_ar._search.rows import ColumnData, FamilyData
 from pyro_ar._search.scores import TwoPartModel, best_model
 
@@ -30,6 +30,8 @@ HEAPS = {
     "zero or skewed": lambda z: z.exp().masked_fill(some_of(z), 0),
     "zero amid the rest": lambda z: z.masked_fill(some_of(z), 0),
     "a code for no answer": lambda z: z.masked_fill(some_of(z), -999),
+    "small counts": lambda z: torch.poisson((0.6 * z).exp()),
+    "larger counts": lambda z: torch.poisson((1.5 + 0.4 * z).exp()),
 }
 
 
@@ -67,6 +69,17 @@ def test_the_point_and_the_density_add_up_to_one(rng, heap, kind):
     on_point = probability(np.array([column.point_mass]))[0]
     assert on_point == pytest.approx(stats.norm.sf(0.5) if kind is TobitModel else 0.4, abs=0.08)
     assert on_point + integrate.trapezoid(probability(grid), grid) == pytest.approx(1, abs=0.01)
+
+
+def test_a_count_follows_the_negative_binomial_that_made_it(rng):
+    x = rng.normal(size=4000)
+    counts = rng.negative_binomial(2, 2 / (2 + np.exp(0.5 + 0.7 * x)))
+    family = rows_of(rng, counts, x).family(0, [1])
+    model, child = best_model(family), family.child
+    assert isinstance(model, CountModel)
+    found = model.log_prob(family) + child.codes * np.log(child.column.step)
+    expected = stats.nbinom.logpmf(counts, 2, 2 / (2 + np.exp(0.5 + 0.7 * x)))
+    assert np.abs(found - expected).mean() < 0.06
 
 
 @pytest.mark.parametrize("set_by_experiment", [False, True])
