@@ -24,6 +24,7 @@ from .engines import Inference
 from .questions import Question
 
 LEVELS = 8  # quantiles of a row, whose search takes about as much memory as the row itself
+COPIES = 4  # of one row, which share its Gaussian's solve, in the place of a row of a frame
 
 
 class Answers:
@@ -73,8 +74,9 @@ class Answers:
                 x[:, order[rows]] = self._from_posterior(cells, count, question.models, noise)
                 continue
             own = RowNoise(torch.from_numpy(keys[order[rows]])) if is_frame else noise
-            for first in range(0, count, self.chunk):
-                draws = range(first, min(first + self.chunk, count))
+            size = self.chunk * (1 if is_frame else COPIES)
+            for first in range(0, count, size):
+                draws = range(first, min(first + size, count))
                 models = question.models and question.models.of(draws)
                 drawn = self.engine.sample(cells, len(draws), own, not is_frame, models)
                 x[first : draws.stop, order[rows]] = drawn.numpy(force=True)
