@@ -75,4 +75,4 @@ def scores_in_units(schema: Schema) -> bool:
 
 def direct_terms(schema: Schema, weight: Tensor, z: Tensor) -> Tensor:
     """Each output's linear terms (..., O) in the earlier cells of standardised rows (..., D)."""
-    return linear(schema.encode(z), weight.where(schema.precedes(weight), 0).mT)
+    return linear(schema.encode(z), torch.where(schema.precedes(weight), weight, 0).mT)
