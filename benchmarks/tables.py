@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from common import Data, main, show
-from scipy import stats
 from sklearn.ensemble import HistGradientBoostingClassifier, IsolationForest
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score, train_test_split
@@ -228,35 +227,6 @@ def predict(data: Data, names: Sequence[str] = ("adult", "shoppers", "magic", "w
     show("Predicting each column from the others", rows)
 
 
-def pooled_slope(seed: int, draws: int = 20) -> tuple[float, bool]:
-    """A slope of 1 by Rubin's rules, and whether its 95% interval covers that.
-
-    The regressor is missing in about 40% of 400 rows, and more often where the response is high.
-    """
-    rng = np.random.default_rng(seed)
-    z = rng.normal(size=400)
-    x = 0.5 * z + rng.normal(size=400)
-    y = 1 + x + 0.5 * z + rng.normal(size=400)
-    df = pd.DataFrame({"x": x, "z": z, "y": y})
-    df.loc[rng.random(400) < 1 / (1 + np.exp(1.8 - y)), "x"] = np.nan
-    slopes, variances = [], []
-    for _, rows in ar.TableDensity(random_state=seed).fit(df).sample(draws, df).groupby(level=0):
-        design = rows[["x", "z"]].assign(one=1).to_numpy()
-        weights, residual = np.linalg.lstsq(design, rows.y, rcond=None)[:2]
-        slopes.append(weights[0])
-        variances.append(residual[0] / (len(df) - 3) * np.linalg.inv(design.T @ design)[0, 0])
-    between = (1 + 1 / draws) * np.var(slopes, ddof=1)
-    total = np.mean(variances) + between
-    margin = stats.t.ppf(0.975, (draws - 1) * (total / between) ** 2) * total**0.5
-    return np.mean(slopes), abs(np.mean(slopes) - 1) < margin
-
-
-def rubin(data: Data, sets: int = 100) -> None:
-    slopes, covered = zip(*map(pooled_slope, range(sets)), strict=True)
-    row = {"Mean slope": f"{np.mean(slopes):.3f}", "Covered": f"{sum(covered)} of {sets}"}
-    show("Multiple imputation", [row])
-
-
 def anomalies(data: Data, names: Sequence[str] = ANOMALIES) -> None:
     aucs = {}
     for name in names:
@@ -281,4 +251,4 @@ def listed(figures: Any) -> str:
 
 
 if __name__ == "__main__":
-    main(__doc__, synthetic, synthetic_small, impute_small, wide, predict, rubin, anomalies)
+    main(__doc__, synthetic, synthetic_small, impute_small, wide, predict, anomalies)

@@ -139,3 +139,7 @@ class ColumnwiseObjective(Objective, ABC):
     @abstractmethod
     def columns_of_parameters(self) -> dict[nn.Parameter, Tensor]:
         """The column that each entry of each parameter serves."""
+
+    @abstractmethod
+    def calibrate(self, held_out: Batch, noise: Noise) -> None:
+        """Adjust the weights once they are fitted, from some held-out ones."""

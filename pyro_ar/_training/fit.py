@@ -17,6 +17,7 @@ from .._models.module import DensityModule, Sample, fit_units, internals, models
 from .._models.objective import Batch, ColumnwiseObjective, Objective, in_groups, together
 from .._models.series import SeriesModule
 from .._progress import shows_progress
+from .._tensors import thinned
 from .._variables import Noise
 from .encoders import EncoderFormat, EncoderLikelihood, EncoderObjective
 from .likelihood import Likelihood, Task, Validator
@@ -29,6 +30,8 @@ from .rows import Rows
 from .sequences import SequenceReader
 from .settings import Settings, candidates
 from .sources import RowFormat
+
+CALIBRATED = 1024  # held-out rows, which know a coverage to 1%
 
 Reader = RowReader | SequenceReader
 
@@ -75,12 +78,13 @@ def fit(
             to run every epoch. Each of an orderless NADE's ``members`` holds out another fraction.
         epochs: The most passes over the data. By default 500, or as many as make 100,000 steps. For
             an orderless NADE 3,000, or 20,000 steps. With ``shared=False`` few rows are repeated
-            to about 2,048 an epoch, and the default makes 300 steps for 1,000 rows, up to 5,000.
+            to about 2,048 an epoch, and the default makes 300 steps for 1,000 rows, up to 2,500.
         batch_size: The default is a loader's own, or about sqrt(N), from 32 to 1,024. For an
-            orderless NADE it is 128, or 256 from 10,000 rows or with ``shared=False``.
+            orderless NADE it is 128, or 256 from 10,000 rows; with ``shared=False`` it is 256, or
+            512 from 8,000 rows.
         lr: Adam's peak learning rate. The default is 0.01, but for a NADE or an RNADE at most
             0.1 / sqrt(D), tripled up to 0.015 for sigmoid units. It is at most 0.003 for a shared
-            orderless NADE and with an encoder.
+            orderless NADE and with an encoder. With ``shared=False`` it falls as the rows grow.
         weight_decay: The L2 penalty.
         l1: The L1 penalty, or several to choose from on the validation rows. The default is 1, or
             0.3 for an FVSBN. For an orderless NADE it is 12 D / N, at most 3.5, and above 0.15 a
@@ -170,6 +174,7 @@ def train(
             task = _made_robust(Task(part, rows, valid, group, noise), reader, sample)
             needs_completions = part.skips_holes and rows.has_holes and not skip_holes
             results.append((_in_two_stages if needs_completions else _best_run)(task, plan))
+            _calibrate(task)
     if parts[0].module is module:
         return results[0]
     train_nll = Validator(objective).evaluate(rows, group).losses.tolist()
@@ -298,6 +303,14 @@ def _best_run(task: Task, plan: list[Settings]) -> FitResult:
         if runs:
             module.load_state_dict(best_state)
     return best.result
+
+
+def _calibrate(task: Task) -> None:
+    """Every rank takes the same held-out rows, and so keeps the same weights."""
+    objective, valid = task.objective, task.valid
+    if isinstance(objective, ColumnwiseObjective) and valid and valid.index is not None:
+        ((raw, index),) = valid.read([thinned(valid.index, CALIBRATED)])
+        objective.calibrate(valid.batch(raw, index), task.noise)
 
 
 def _is_trainable(module: nn.Module) -> bool:

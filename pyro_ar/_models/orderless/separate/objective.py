@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ...._chunks import chunk_size, reuse_freed_memory
 from ...._evidence import Cells
-from ...._tensors import constant, mapped
+from ...._tensors import constant, mapped, thinned
 from ...._variables import Noise
 from ...._variables.columnar import ahead, behind
+from ...._variables.quantised.batched import quantised_columns
 from ...objective import Batch, ColumnwiseObjective, Defaults, Marginal, in_groups, together
 from ..distribution import chain_of
 from ..holes import Filled, fill_regions
@@ -20,6 +21,7 @@ from ..masks import mostly_shown_masks
 from ..network import Dropout
 from ..objective import MAX_EPOCHS, Counted, OrderlessObjective, dropping, held_out_copies
 from ..predicted import Targets
+from .calibration import widenings
 from .chain import SeparateChain
 from .rows import rows_of
 
@@ -166,6 +168,19 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
             losses = examples.losses(chain.by_member(rows))
             total.scatter_add_(0, rows.unsqueeze(-1).expand_as(losses), losses)
         return total / held_out_copies(len(batch.cells))
+
+    @torch.no_grad()
+    def calibrate(self, held_out: Batch, noise: Noise) -> None:
+        chain = self.reader()
+        if not len(quantised_columns(chain.schema).columns):
+            return
+        x = held_out.cells.known
+        held = x.new_ones(len(x), self.members) if held_out.members is None else held_out.members
+        if held_out.weight is not None:
+            held = held * held_out.weight[:, None]
+        most = chunk_size(chain.width)
+        added = widenings(chain, thinned(x, most), thinned(held, most), noise)
+        self.module.get_parameter("output_bias").add_(added)
 
     def _for_steps(self, chain: SeparateChain, batches: list[Batch], noise: Noise) -> list[Batch]:
         """The batches with their examples. Those of one kind are worked out together."""
