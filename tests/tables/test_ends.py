@@ -88,6 +88,20 @@ def test_only_a_heap_a_sign_or_few_values_make_a_bound(name, ends):
     assert kinds()[1].query(name, quantiles=[0, 1])[2:].tolist() == ends
 
 
+@pytest.mark.parametrize("cells", [[inf], [-inf, np.nan], [inf, -inf]])
+def test_a_column_of_infinities_is_refused(cells):
+    with pytest.raises(ValueError, match=r"'ratio' holds -?inf, expected a finite number"):
+        quick().fit(pd.DataFrame({"x": range(40), "ratio": np.resize(cells, 40)}))
+
+
+def test_given_nanoseconds_come_back_exactly():
+    rng = np.random.default_rng(0)
+    times = pd.to_datetime(1_400_000_000 * 10**9 + rng.integers(0, 3650 * 86400 * 10**9, 100))
+    df = pd.DataFrame({"time": times, "x": rng.normal(size=100)})
+    drawn = quick().fit(df).sample(1, given=df.assign(x=np.nan))
+    assert drawn.time.droplevel(0).equals(df.time)
+
+
 def test_times_go_on_as_far_as_pandas_can_hold_them():
     df, table = kinds()
     first, last = table.query("day", quantiles=[0, 1])[2:]

@@ -53,7 +53,7 @@ def test_given_cells_may_break_them():
 
 def test_an_intervention_does_not_move_its_causes():
     rows = fitted(True).sample(1000, do={"middle": 20})
-    assert rows.low.mean() == pytest.approx(50, abs=5)
+    assert rows.low.mean() == pytest.approx(prices().low.mean(), abs=5)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The private types of a table's columns, against sums, integrals and SciPy."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -16,6 +17,8 @@ from pyro_ar._variables.averaged import Averaged
 from pyro_ar._variables.pooled import Pooled
 from pyro_ar._variables.quantised import infer_quantised
 from pyro_ar._variables.quantised.batched import QuantisedColumns
+from pyro_ar._variables.quantised.ends import opened
+from pyro_ar._variables.quantised.tapered import NORMAL_DEVIATION, NORMAL_TAPER, to_logits
 from pyro_ar._variables.support import support_of
 
 rng = np.random.default_rng(0)
@@ -28,8 +31,11 @@ COLUMNS = {
     "fives": 5 * rng.geometric(0.03, 600) + 1e9 + 2,
     "smooth": rng.normal(size=600),
     "spiked": np.where(ZEROS, 0, rng.gamma(2, 3, 600)),
+    "heaped": 25.0
+    * np.where(rng.random(600) < 0.7, rng.poisson(30, 600) * 2, rng.poisson(60, 600)),
+    "clustered": (rng.choice([0, 9, 11, 30, 41], 600) + 0.3 * rng.normal(size=600)).round(2),
 }
-ROUNDED = ["signs", "uneven", "ages", "money", "fives"]
+ROUNDED = ["signs", "uneven", "ages", "money", "fives", "heaped", "clustered"]
 
 
 def number(x):
@@ -38,8 +44,8 @@ def number(x):
 
 def conditional(name, rows=()):
     cells = number(COLUMNS[name])
-    variable = infer_quantised(COLUMNS[name])
-    units = Units(cells.mean(), cells.std(), number([1.5, 2.0]))
+    variable = dataclasses.replace(infer_quantised(COLUMNS[name]), least_weight=0.02)
+    units = Units(cells.mean() + 0.1 * cells.std(), 0.9 * cells.std(), number([1.5, 2.0]))
     noise = torch.randn(*rows, variable.outputs, generator=torch.Generator().manual_seed(1))
     return variable.conditional(variable.start(units.standardize(cells)) + 0.5 * noise, units)
 
@@ -241,7 +247,9 @@ def test_the_features_are_ranks_and_flags():
     for k, variable in enumerate(variables):
         flags = x[:, k, None] == np.array(variable.spikes[:16])
         rank = np.interp(x[:, k], variable.knots, variable.scores)
-        expected = np.column_stack([rank, np.isin(x[:, k], variable.spikes), flags])
+        gaps = np.abs(x[:, k, None] - [mean for mean, _, _ in variable.modes])
+        modes = gaps == gaps.min(-1, keepdims=True, initial=np.inf)
+        expected = np.column_stack([rank, np.isin(x[:, k], variable.spikes), flags, modes])
         np.testing.assert_allclose(found[:, columns.feature_columns == k], expected, atol=1e-9)
 
 
@@ -276,6 +284,37 @@ def test_declared_bounds_widen_the_range_and_keep_the_step():
     variable = infer_quantised(COLUMNS["money"], (-0.015, math.inf))
     assert (variable.low, variable.step, variable.spikes) == (-0.01, 0.01, (0,))
     assert variable.high > 1e6
+
+
+@pytest.mark.parametrize("name", ["ages", "heaped"])
+@pytest.mark.parametrize("shift", [0, 3, -30])
+def test_an_open_column_has_the_moments_and_quantiles_of_a_listing(name, shift):
+    closed = conditional(name)
+    variable = opened(closed.variable, COLUMNS[name], (-math.inf, math.inf))
+    loc, scale, _ = closed.units
+    d = variable.conditional(closed.outputs, Units(loc + shift * scale, scale))
+    points = variable.origin + variable.step * torch.arange(-1000, 1000).double()
+    masses = masses_of(d, points)
+    assert float(masses.sum()) == pytest.approx(1)
+    mean = masses @ points
+    std = float((masses @ (points - mean).square()).sqrt())
+    found = d.moments()
+    assert [found[0] - mean, found[1].sqrt()] == pytest.approx([0, std], abs=0.005 * std)
+    levels = number([1e-6, 0.03, 0.5, 0.9, 1 - 1e-6])
+    assert torch.equal(d.icdf(levels), points[torch.searchsorted(masses.cumsum(0), levels)])
+
+
+def test_a_tapered_logistic_is_nearly_normal():
+    u = torch.linspace(-9, 9, 181).double()
+    found = to_logits(u, number(NORMAL_TAPER)).sigmoid()
+    np.testing.assert_allclose(found, scipy.stats.norm.cdf(u, scale=NORMAL_DEVIATION), atol=2e-3)
+
+
+def test_modes_are_found_in_clusters_and_nowhere_else():
+    variables = {name: infer_quantised(cells) for name, cells in COLUMNS.items()}
+    assert [name for name, variable in variables.items() if variable.modes] == ["clustered"]
+    expected = [(mean, 0.3, 0.2) for mean in (0, 9, 11, 30, 41)]
+    np.testing.assert_allclose(variables["clustered"].modes, expected, atol=0.08)
 
 
 def test_rare_labels_divide_one_share():

@@ -60,7 +60,8 @@ def infer(
         return fit_labels(series, asked if isinstance(asked, Variable) else kinds[asked])
 
     if not isinstance(series.dtype, pd.CategoricalDtype):
-        if all(map(values.is_number, found)) and len(found) > 1 and set(found) != {0, 1}:
+        are_labels = set(found) == {0, 1} or (len(found) == 1 and found[0] not in (np.inf, -np.inf))
+        if all(map(values.is_number, found)) and not are_labels:
             return fit_numbers(series, None)
         _refuse_numbers_as_text(series.name, found)
     if _is_identifier(np.bincount(index[index >= 0])):

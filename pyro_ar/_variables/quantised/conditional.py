@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._chunks import chunk_size
-from ..._tensors import entry, log_sum, pick, widened
+from ..._tensors import constant, entry, log_sum, pick, widened
 from ..conditional import AT_ONCE, Condition, Conditional, last_short, pooled
 from ..families import LOGISTIC, Interval
 from ..mixture import Components, quadrature
@@ -17,6 +18,7 @@ from ..noise import Uniforms
 from ..region import Region
 from ..units import Units
 from .description import Description
+from .landmarks import Landmarks, as_components
 from .statistics import Bins, Statistics
 from .tapered import CutComponents, in_logits
 
@@ -140,10 +142,7 @@ class QuantisedMixture(Conditional):
         outputs = outputs.movedim((-1, -2), (0, 1))  # (O, M, ...)
         slots = len(self.variable.partners)
         points = self.statistics.points(outputs[:slots, 0])
-        absent = ruled_out(points.isnan(), outputs.dtype)
-        absent = torch.cat(
-            [absent, absent.new_zeros(2 * self.variable.components, *absent.shape[1:])]
-        )
+        absent = self._added_to_logits(points)
         whole = Bins(*(end[(None,) * dims] for end in self.statistics.whole))
         interval = whole.on_both_scales(self.units, outputs.dtype)
         taper = self.statistics.taper[:, None, *[None] * dims]
@@ -151,12 +150,40 @@ class QuantisedMixture(Conditional):
         if self.variable.least_weight:
             own = own.pruned(outputs.new_tensor(self.variable.least_weight))
         components = Components(*(part.flatten(1, 2) for part in own.components))
-        if (members := outputs.shape[1]) == 1:
-            return points, Parameters(own.point_weights[:, 0], components, interval, taper)
-        share = -math.log(members)
-        components = components._replace(log_weights=components.log_weights + share)
-        point_weights = log_sum(own.point_weights, [1]) + share
-        return points, Parameters(point_weights, components, interval, taper)
+        fixed = own.point_weights[:, 0]
+        if (members := outputs.shape[1]) > 1:
+            share = -math.log(members)
+            components = components._replace(log_weights=components.log_weights + share)
+            fixed = log_sum(own.point_weights, [1]) + share
+        if self.variable.modes:
+            components = self._with_modes(components, fixed[len(points) :])
+        return points, Parameters(fixed[: len(points)], components, interval, taper)
+
+    def _added_to_logits(self, points: Tensor) -> Tensor:
+        """Minus infinity (P + R + 2K, ...) for an absent copy, and the tilts of the landmarks."""
+        variable = self.variable
+        absent = ruled_out(points.isnan(), points.dtype)
+        others = absent.new_zeros(len(variable.modes) + 2 * variable.components, *absent.shape[1:])
+        added = torch.cat([absent, others])
+        landmarks = Landmarks.of([variable], first_mode=len(points))
+        if not len(landmarks.places):
+            return added
+        loc, scale, _ = torch.broadcast_tensors(self.units.loc, self.units.scale, added[:1])
+        tilts = landmarks.tilts(loc, scale).to(added.dtype)
+        places = constant(landmarks.places, added)
+        return added.expand(-1, *tilts.shape[1:]).index_add(0, places, tilts)
+
+    def _with_modes(self, components: Components, log_weights: Tensor) -> Components:
+        """With R more on the linear scale, and as many without weight on the ranked one."""
+        table = constant(np.transpose(self.variable.modes), log_weights)
+        means, deviations, _ = table[..., *[None] * (log_weights.dim() - 1)]
+        linear = as_components(log_weights, means, deviations, self.units)
+        parts = []
+        for free, own, filler in zip(components, linear, (-math.inf, 0, 1), strict=True):
+            own = own.to(free.dtype).expand_as(log_weights)
+            both = torch.stack([own, torch.full_like(own, filler)])
+            parts.append(torch.cat([free.expand(-1, -1, *own.shape[1:]), both], 1))
+        return Components(*parts)
 
     def log_prob(self, x: Tensor) -> Tensor:
         x = torch.broadcast_tensors(x.to(self.grid.low.dtype), self.like)[0]

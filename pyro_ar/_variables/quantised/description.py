@@ -35,6 +35,8 @@ class Description:
         taper: That of the ranked components' tails.
         knee: The deviations of a linear prediction, beyond which a residual is compressed.
         least_weight: The share of the components' weight, below which one of them fades out.
+        modes: The mean, the deviation and the starting share of each tight cluster, ascending.
+        marginal: The cells' mean and deviation, if a prediction tilts the spikes and the modes.
     """
 
     low: float
@@ -61,6 +63,8 @@ class Description:
     taper: float = 0.0
     knee: float = 4.0
     least_weight: float = 0.0
+    modes: tuple[tuple[float, ...], ...] = ()
+    marginal: tuple[float, ...] = ()
 
     @property
     def ends(self) -> tuple[float, float]:

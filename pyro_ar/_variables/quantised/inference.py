@@ -13,6 +13,7 @@ from ..scales import FREQUENT, fit_scale
 from ..variable import Variable
 from .description import count_of_steps
 from .grid import DUST, edges_between
+from .modes import find_modes
 from .tapered import NORMAL_TAPER
 from .variable import Quantised
 
@@ -28,7 +29,7 @@ MAX_SOURCES = 6
 COMPARED_CELLS = 2**28  # in the search for copy sources
 NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
-KNEE = 8.0  # deviations: a logistic has so little mass beyond, that few draws are stretched far
+KNEE = 12.0  # deviations: a logistic has so little mass beyond that hardly a draw is stretched
 STRAY_ROWS = 30  # a component is stray if it is worth fewer of the training rows
 STRAY_WEIGHT = 0.005  # and has less than this share of the weight
 
@@ -71,12 +72,15 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
 
     scores = _normal_scores(below)
     shares = excess / (len(cells) + 1)
+    centre, deviation, *_ = fit_scale(torch.tensor(cells, device="cpu"))
+    others = cells[~np.isin(cells, values[spikes])]
+    modes = [] if listed else find_modes(others, rounding.step, deviation)
     # Probabilities and densities meet in a column with spikes, so nothing there may hang on a unit.
     unit = 1.0
     has_density = not listed and bool(rounding.digits or not rounding.step)
     if len(spikes):
         has_density = not listed and count_of_steps(*widest, rounding.step) > MAX_LISTED
-        unit = _deviation(cells) if has_density else 1.0
+        unit = deviation if has_density else 1.0
     width = rounding.step / unit if has_density and rounding.step else 1.0
     widths = np.full(len(values), width)
     if has_density:
@@ -112,6 +116,8 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
         unit=unit,
         taper=NORMAL_TAPER,
         knee=KNEE,
+        modes=tuple((*mode, share * len(others) / len(cells)) for *mode, share in modes),
+        marginal=(centre, deviation),
     )
     return with_bounds(variable, *bounds) if bounds else variable
 

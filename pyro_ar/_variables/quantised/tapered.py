@@ -4,14 +4,17 @@ The CDF of a standardised number u is ``sigmoid(u sqrt(1 + taper u**2))``. A tap
 logistic. ``NORMAL_TAPER`` gives nearly a normal, whose own masses and quantiles cost far more.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..families import Interval
+from ..families import LOGISTIC, Interval
 
-NORMAL_TAPER = 0.04  # for a deviation of 1.6, whose CDF it then matches to 0.001
+NORMAL_TAPER = 0.04
+NORMAL_DEVIATION = 1.6  # of the normal whose CDF that taper matches to 0.002
+LOGISTIC_DEVIATION = math.sqrt(LOGISTIC.variance)
 EXPONENTIAL = 30.0  # logits, from which a logistic tail is exponential to 13 digits
 
 

@@ -17,10 +17,12 @@ from ..variable import Variable
 from .conditional import QuantisedMixture
 from .description import Description
 from .statistics import StatisticArrays, Statistics
+from .tapered import LOGISTIC_DEVIATION, NORMAL_DEVIATION
 
 RANKED_SHARE = 0.2  # of the weight at the start, since straight lines explain most relations
 LEAST_RANKED_SHARE = 1e-5  # from which training can still raise it
 LEAST_SPACING = 0.2  # of the usual one between components: just enough to tell them apart
+MODES_SHARE = 0.9  # of a cluster's cells, which start in its own component
 COPIED_SHARE = 0.03  # of each copy source at the start: enough for a gradient to find it
 
 
@@ -30,10 +32,10 @@ class Quantised(Description, Variable):
 
     Half of the components live in the network's units, where straight lines stay straight. The
     others live on the normal scores of the column's ranks, where any shape is a bell. There is
-    also a point mass on the value of each copy source.
+    also a point mass on the value of each copy source, and a fixed component on each tight cluster.
 
-    The outputs are the copy sources' values, or NaN; the logits of the spikes, of the copy sources
-    and of the components; and the components' locations and raw scales.
+    The outputs are the copy sources' values, or NaN; the logits of the spikes, of the copy sources,
+    of the modes and of the components; and the components' locations and raw scales.
 
     Its ``support`` holds what it can draw. It still ``contains`` any finite number, and gives one
     outside the support the score of the nearest value inside, plus a penalty.
@@ -48,7 +50,7 @@ class Quantised(Description, Variable):
 
     @property
     def outputs(self) -> int:
-        return len(self.spikes) + 2 * len(self.partners) + 6 * self.components
+        return len(self.spikes) + 2 * len(self.partners) + len(self.modes) + 6 * self.components
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -98,12 +100,13 @@ class Quantised(Description, Variable):
     def start(self, z: Tensor) -> Tensor:
         """The spikes at their shares, and each scale's components on evenly spaced quantiles."""
         count = self.components
-        rest = (1 - sum(self.shares)) / count
-        weights = [*self.shares, *[COPIED_SHARE] * len(self.partners)]
+        in_modes = [MODES_SHARE * share for _, _, share in self.modes]
+        rest = (1 - sum(self.shares) - sum(in_modes)) / count
+        weights = [*self.shares, *[COPIED_SHARE] * len(self.partners), *in_modes]
         weights += [rest * (1 - RANKED_SHARE)] * count + [rest * RANKED_SHARE] * count
         linear, linear_scales = starting_components(z, count)
         ranked, ranked_scales = starting_components(z[:0], count)
-        scales = torch.cat([linear_scales, ranked_scales]) / 2  # a logistic is about twice as wide
+        scales = torch.cat([linear_scales / LOGISTIC_DEVIATION, ranked_scales / NORMAL_DEVIATION])
         slots = z.new_zeros(len(self.partners))
         return torch.cat([slots, z.new_tensor(weights).log(), linear, ranked, scales.expm1().log()])
 
