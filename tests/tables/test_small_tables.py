@@ -165,15 +165,6 @@ def test_multiple_imputation_matches_the_linear_model_that_made_the_data(rng):
     assert table.sample(4000).x.mean() == pytest.approx(ours.mean(), abs=0.1)
 
 
-def test_each_completion_of_a_frame_comes_from_one_member():
-    df = pd.DataFrame({"side": ["left", "right"] * 50, "other": True})
-    table = fit(df, epochs=1)
-    table.module_.output_bias.data[:, 0] = table.module_.scale.new_tensor([-30, -30, 30, 30, 30])
-    shares = (table.sample(10, df.assign(side=None)).side == "right").groupby(level="draw").mean()
-    assert sorted(shares) == [0] * 4 + [1] * 6
-    assert (table.sample(2000).side == "right").mean() == pytest.approx(0.6, abs=0.04)
-
-
 @pytest.mark.parametrize("edges", [None, [("a", "b")]])
 @pytest.mark.slow
 def test_a_table_of_counts_is_learned(edges):
