@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from .._variables import Variable
+from .._variables import Noise, Variable
 from .module import AutoregressiveModule, internals
+from .parameters import drawing_from
 
 
 def retyped(
@@ -17,7 +18,7 @@ def retyped(
         config["variables"] = {name: change(variable) for name, variable in variables.items()}
     else:
         config["variables"] = [change(variable) for variable in variables]
-    with torch.device("meta"):
+    with drawing_from(Noise(0)), torch.device("cpu"):  # on the meta device it is far slower
         twin = type(module)(**config)
     twin.load_state_dict({k: v.clone() for k, v in module.state_dict().items()}, assign=True)
     return twin.train(module.training)
