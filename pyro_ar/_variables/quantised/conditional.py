@@ -1,7 +1,7 @@
 """The conditional of a ``Quantised`` variable: point masses and a discretised logistic mixture."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,9 @@ FADE = 4  # the power by which a component's weight falls below the least that c
 MOST_FADED = 9.0  # nats, which is all that a cell that such a component explains can lose
 SUMMED = 256  # the most values over which moments are summed, rather than integrated
 NODES = 33  # for each component, where they are integrated
-TAIL_NODES = 13  # and in a tail beyond the values that are summed
+# Gauss and Hermite's nodes and weights, for a tail beyond the values that are summed.
+TAIL_RULE = np.array(np.polynomial.hermite_e.hermegauss(7))
+WIDENING = 32  # of a search's margin around the observed range, each time that it falls short
 
 
 class Parameters(NamedTuple):
@@ -186,10 +188,11 @@ class QuantisedMixture(Conditional):
         return Components(*parts)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        x = torch.broadcast_tensors(x.to(self.grid.low.dtype), self.like)[0]
-        cell = self.statistics.locate(x)
+        shape = torch.broadcast_tensors(x, self.like)[0].shape
+        x = x.to(self.grid.low.dtype)[(None,) * (len(shape) - x.dim())]
+        cell = self.statistics.locate(x)  # once, however many conditionals score it
         points, parts = self.parameters(x.dim())
-        matches = points == cell.value
+        matches = points == cell.value.expand(shape)
         log_masses = parts.truncated().log_masses(
             parts.point_weights.where(matches, -math.inf),
             cell.bin.on_both_scales(self.units, x.dtype),
@@ -202,7 +205,7 @@ class QuantisedMixture(Conditional):
     @torch.no_grad()
     def icdf(self, q: Tensor) -> Tensor:
         q = torch.broadcast_tensors(q.to(self.grid.low.dtype), self.like)[0]
-        cumulative = self._cumulative(q.dim())
+        cumulative = self._cumulative(*self.parameters(q.dim() + 1))
         tries = AT_ONCE // max(q.numel() * self.outputs.shape[-2], 1)
         x = self.search(lambda x: cumulative(x.reshape(-1, *q.shape)) >= q, q, tries)
         low, high = self.variable.ends
@@ -214,30 +217,29 @@ class QuantisedMixture(Conditional):
             nearest = self.grid.nearest
             return nearest(super().search(lambda x: reaches(nearest(x)), like, tries))
 
-        def among(first: int, last: int) -> Tensor:
-            before = torch.full_like(like, first - 1, dtype=torch.long)
-            bits = (last - first).bit_length()
-            return last_short(lambda k: reaches(self.grid.numbered(k)), before, bits, tries) + 1
-
         usual = self.variable.usual_places
         end = int(self.variable.count) - 1
-        first = max(usual[0] - len(usual) // 2, 0)
-        last = min(usual[-1] + len(usual) // 2, end)
-        places = among(first, last)
-        if ((places == first) & (first > 0) | (places >= last) & (last < end)).any():
-            places = among(0, end)
-        return self.grid.numbered(places)
+        margin = len(usual) // 2 + 1
+        while True:
+            first, last = max(usual[0] - margin, 0), min(usual[-1] + margin, end)
+            before = torch.full_like(like, first - 1, dtype=torch.long)
+            bits = (last - first).bit_length()
+            places = last_short(lambda k: reaches(self.grid.numbered(k)), before, bits, tries) + 1
+            if not ((places == first) & (first > 0) | (places >= last) & (last < end)).any():
+                return self.grid.numbered(places)
+            margin *= WIDENING
 
     def moments(self) -> tuple[Tensor, Tensor]:
         like = widened(self.like)
-        points, parts = self.parameters(like.dim())
-        on_points = points.nan_to_num().expand(-1, *like.shape)
-        pieces = [Pieces(parts.point_weights.exp(), on_points, torch.zeros_like(on_points))]
+        points, parts = self.parameters(like.dim() + 1)  # with an axis for values or intervals
+        on_points = points[:, 0].nan_to_num()
+        pieces = [Pieces(parts.point_weights[:, 0].exp(), on_points, torch.zeros_like(on_points))]
         if self.variable.rounded and len(self.variable.usual_places) <= SUMMED:
-            pieces += [self._summed(like), *self._tails(parts, like)]
+            pieces += [self._summed(parts, like), *self._tails(parts, like)]
         else:
-            weights = parts.components.log_weights.flatten(0, 1).exp()
-            pieces.append(Pieces(weights, *self._integrated(parts, parts.whole, NODES, like)))
+            weights = parts.components.log_weights.flatten(0, 2).exp()
+            rule = quadrature(NODES, like.new_zeros(()))
+            pieces.append(Pieces(weights, *self._integrated(parts, parts.whole, rule, like)))
         weights, means, variances = (
             torch.cat([own.expand(-1, *like.shape) for own in part])
             for part in zip(*pieces, strict=True)
@@ -245,12 +247,11 @@ class QuantisedMixture(Conditional):
         mean, variance = pooled(weights, means, variances)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
-    def _cumulative(self, dims: int, with_points: bool = True) -> Callable[[Tensor], Tensor]:
+    def _cumulative(self, points: Tensor, parts: Parameters) -> Callable[[Tensor], Tensor]:
         """The CDF at some of the variable's values (V, ...), for many calls.
 
         Unlike ``log_mass_between`` it is exact only to about the precision of a number near 1.
         """
-        points, parts = self.parameters(dims + 1)
         point_masses = parts.point_weights.exp()
         cut = parts.within(parts.whole)
         gains = parts.components.log_weights.exp() / cut.rise
@@ -260,42 +261,45 @@ class QuantisedMixture(Conditional):
             end = self.grid.bins(values)[1]
             ends = torch.broadcast_tensors(self.units.standardize(end), self.statistics.rank(end))
             total = (gains * cut.sigmoid(torch.stack(ends).unsqueeze(1))).sum([0, 1])
-            if with_points and len(points):
+            if len(points):
                 total = total + (point_masses * (points <= values)).sum(0)
             return (total - at_the_start).clamp(0, 1)
 
         return cumulative
 
-    def _summed(self, like: Tensor) -> Pieces:
+    def _summed(self, parts: Parameters, like: Tensor) -> Pieces:
         """The components' mass on each value of the observed range."""
         usual = self.variable.usual_places
         places = torch.arange(max(usual.start - 1, 0), usual.stop, device=like.device)
         values = self.grid.numbered(places).reshape(-1, *[1] * like.dim())
-        cumulative = self._cumulative(like.dim(), with_points=False)
+        cumulative = self._cumulative(values[:0], parts)  # without the points
         size = chunk_size(like.numel() * self.outputs.shape[-2:].numel())
         levels = torch.cat([torch.zeros_like(like)[None], *map(cumulative, values.split(size))])
         masses = levels.diff(dim=0).clamp(min=0)[-len(usual) :]
         return Pieces(masses, values[-len(usual) :], torch.zeros_like(masses))
 
-    def _tails(self, parts: Parameters, like: Tensor) -> Iterator[Pieces]:
-        """The components' mass beyond each end of the observed range, if there is room."""
+    def _tails(self, parts: Parameters, like: Tensor) -> list[Pieces]:
+        """The components' mass beyond the ends of the observed range, if there is room."""
         usual = self.variable.usual_places
-        for places in (range(usual.start), range(usual.stop, int(self.variable.count))):
-            if places:
-                ends = self.grid.numbered(torch.tensor([places[0], places[-1]], device=like.device))
-                span = self.statistics.span(*ends.reshape(2, *[1] * like.dim()))
-                interval = span.on_both_scales(self.units, like.dtype)
-                weights = parts.truncated().log_masses(parts.point_weights[:0], interval).exp()
-                yield Pieces(weights, *self._integrated(parts, interval, TAIL_NODES, like))
+        beyond = range(usual.start), range(usual.stop, int(self.variable.count))
+        if not (places := [(tail[0], tail[-1]) for tail in beyond if tail]):
+            return []
+        ends = self.grid.numbered(torch.tensor(places, device=like.device).T)
+        span = self.statistics.span(*ends.reshape(2, -1, *[1] * like.dim()))
+        interval = span.on_both_scales(self.units, like.dtype)
+        weights = (parts.truncated().components.log_weights + parts.shares(interval)).exp()
+        scores, shares = constant(TAIL_RULE, like)
+        rule = torch.special.ndtr(scores), shares / shares.sum()
+        return [Pieces(weights.flatten(0, 2), *self._integrated(parts, interval, rule, like))]
 
     def _integrated(
-        self, parts: Parameters, interval: Interval, nodes: int, like: Tensor
+        self, parts: Parameters, interval: Interval, rule: tuple[Tensor, Tensor], like: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each component's mean and variance (2K, ...) in an interval, over its quantiles."""
-        cut = parts.within(interval)
-        levels, shares = quadrature(nodes, like.new_zeros(()))
+        """Each component's mean and variance (2KT, ...) in T intervals, over its quantiles."""
+        cut = [part.flatten(1, 2) for part in torch.broadcast_tensors(*parts.within(interval))]
+        levels, shares = rule
         means, variances = [], []
-        size = chunk_size(nodes * like.numel())
+        size = chunk_size(len(levels) * like.numel())
         for ranked in range(2):
             for some in zip(*(part[ranked].split(size) for part in cut), strict=True):
                 # The nodes come last, since a search is faster through ascending numbers.
