@@ -18,7 +18,7 @@ from .._variables.averaged import Averaged
 from .._variables.conditional import Point
 from .._variables.finite import Softmax
 from .._variables.noise import EvenNoise
-from .._variables.tilt import TiltedModels, label_log_probs
+from .._variables.tilt import Tilts, label_log_probs
 from .label_sums import LabelGroup, completed, grouped, lone_labels
 from .particles.effective_size import effective_count
 from .posterior import warn_of_low_ess
@@ -101,9 +101,9 @@ class AnyOrderSolver:
         return result.exp().clamp(max=1)
 
     def sample(
-        self, cells: Cells, count: int, noise: Noise, careful: bool, models: TiltedModels | None
+        self, cells: Cells, count: int, noise: Noise, careful: bool, tilts: Tilts | None
     ) -> Tensor:
-        """Complete rows (count, N, D), from the fitted model or from so many ``models``."""
+        """Complete rows (count, N, D), from the fitted model or from so many tilted ones."""
         x = cells.known.expand(count, -1, -1)
         chain = self.chain.rounded()
         if not x.numel():
@@ -111,21 +111,20 @@ class AnyOrderSolver:
         if careful and not cells.regions and cells.known.isnan().all():
             return chain.complete(x, noise)
         uniforms = noise.uniforms(x)
-        members = noise.uniform(x) if models is None else models.members()[:, None, None]
 
         def draw(x: Tensor, column: int, rows: Tensor, conditional: Conditional) -> Tensor:
             own = Uniforms(*(part[:, rows, column] for part in uniforms))
-            if models is None:
+            if tilts is None:
                 return conditional.draw(own)
             variable = chain.schema.variables[column]
-            return models.tilts(x[:, rows], column).draw(variable, conditional, own.choice)
+            return tilts(x[:, rows], column).draw(variable, conditional, own.choice)
 
         for group in grouped(self.chain, cells, careful):
             if cells.regions:
                 x = self._drawn_within(group, count, noise)
             elif group.labels:
                 x = _with_labels(chain, x, group, draw)
-        return chain.complete_by(x, draw, members.expand_as(x))
+        return chain.complete_by(x, draw, noise.uniform(x))
 
     def _drawn_within(self, group: LabelGroup, count: int, noise: Noise) -> Tensor:
         """Copies (count, N, D) with their ranges, sets and summed labels drawn."""

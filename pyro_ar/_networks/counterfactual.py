@@ -15,7 +15,7 @@ from .._chunks import chunk_size
 from .._tensors import precise
 from .._variables import Conditional, Noise, Variable
 from .._variables.conditional import least
-from .._variables.tilt import Tilt, TiltedModels, is_label, label_log_probs
+from .._variables.tilt import Tilt, Tilts, is_label, label_log_probs
 from .chain import NetworkChain
 
 
@@ -59,14 +59,14 @@ def propagate(
     assigned: Tensor,
     noise: Noise,
     end_quantile: float = 0.0,
-    models: TiltedModels | None = None,
+    tilts: Tilts | None = None,
 ) -> Tensor:
     """The rows that ``x`` (..., D) becomes. A cell stays unless a parent has changed.
 
     Args:
         chain, x, assigned, noise: As for ``counterfactual``.
         end_quantile: The tail probability of a number at or beyond an end of its density.
-        models: For rows (S, N, D), the models that both infer the noise and apply it.
+        tilts: For rows (S, N, D), those of the S models that both infer the noise and apply it.
     """
     result = x.where(assigned.isnan(), assigned)
     for column in chain.schema.order.tolist():
@@ -76,8 +76,8 @@ def propagate(
         if not affected.any():
             continue
         variable = chain.schema.variables[column]
-        before = Mechanism.of(chain, x, column, models)
-        after = Mechanism.of(chain, result, column, models)
+        before = Mechanism.of(chain, x, column, tilts)
+        after = Mechanism.of(chain, result, column, tilts)
         own = noise.branch(column)
         if is_label(variable):  # for two values the two ways are the same, and this needs no search
             value = same_gumbel_noise(variable, before, x[..., column], after, own)
@@ -94,10 +94,9 @@ class Mechanism(NamedTuple):
     tilt: Tilt | None
 
     @classmethod
-    def of(cls, chain: NetworkChain, x: Tensor, column: int, models: TiltedModels | None) -> Self:
+    def of(cls, chain: NetworkChain, x: Tensor, column: int, tilts: Tilts | None) -> Self:
         """Given the parents in rows (..., D)."""
-        tilt = None if models is None else models.tilts(x, column)
-        return cls(chain.conditional(x, column), tilt)
+        return cls(chain.conditional(x, column), None if tilts is None else tilts(x, column))
 
     def log_probs(self, variable: Variable) -> Tensor:
         """Those (..., K) of the labels."""

@@ -7,7 +7,8 @@ bootstrap (Rubin, 1981) would reweight it. The support stays, and so does the me
 """
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -100,14 +101,8 @@ class Levels(NamedTuple):
         return Levels._make((own[..., -1:] - own.flip(-1)).where(flipped, own) for own in self)
 
 
-class TiltedModels(Protocol):
-    """A plausible model for each of S draws."""
-
-    def tilts(self, x: Tensor, column: int) -> Tilt:
-        """A column's (S, n), given the known cells of rows (S, n, D), or of the same (1, n, D)."""
-
-    def members(self) -> Tensor:
-        """Numbers (S,) in [0, 1), which pick one member of a model that has several."""
+# One column's tilts (S, n) in S models, given the known cells of rows (S, n, D) or (1, n, D).
+Tilts: TypeAlias = Callable[[Tensor, int], Tilt]
 
 
 def _interpolated(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:

@@ -77,8 +77,8 @@ class Answers:
             size = self.chunk * (1 if is_frame else COPIES)
             for first in range(0, count, size):
                 draws = range(first, min(first + size, count))
-                models = question.models and question.models.of(draws)
-                drawn = self.engine.sample(cells, len(draws), own, not is_frame, models)
+                tilts = None if question.models is None else question.models.of(draws).tilts
+                drawn = self.engine.sample(cells, len(draws), own, not is_frame, tilts)
                 x[first : draws.stop, order[rows]] = drawn.numpy(force=True)
         return x
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._chunks import chunk_size
 from ..._networks.chain import NetworkChain
 from ..._variables import Noise
-from ..._variables.tilt import RANGES
+from ..._variables.tilt import RANGES, Tilts
 from .doubt import Models
 
 TOGETHER = 16  # draws that exchange their rows, which then show 15 / 16 of the doubt
@@ -41,23 +41,23 @@ def exchanged(
     x = x.clone()
     for draws in np.array_split(range(len(x)), max(len(x) // TOGETHER, 1)):
         span = slice(draws[0], draws[-1] + 1)
-        together = models.of(models.draws[span])
+        tilts = models.of(models.draws[span]).tilts
         size = chunk_size(len(draws) ** 2 * max(RANGES, int(chain.schema.states.max())))
         for rows in holes.any(-1).nonzero()[:, 0].split(size):
             own = x[span, rows]
-            held = _arrangement(_log_ratios(chain, own, holes[rows], together), noise)
+            held = _arrangement(_log_ratios(chain, own, holes[rows], tilts), noise)
             x[span, rows] = own.take_along_dim(held.unsqueeze(-1), 0)
     return x
 
 
-def _log_ratios(chain: NetworkChain, x: Tensor, holes: Tensor, models: Models) -> Tensor:
+def _log_ratios(chain: NetworkChain, x: Tensor, holes: Tensor, tilts: Tilts) -> Tensor:
     """How much likelier (S, S, N) each model finds each completion, but for a row's constant."""
     total = x.new_zeros(len(x), *x.shape[:2])
     for column, node in enumerate(chain.nodes):
         if (rows := holes[:, [column, *node.parents]].any(-1)).any():
             own = x[:, rows].flatten(0, 1)
             conditional = chain.conditional(own, column)
-            tilt = models.tilts(own[None], column)
+            tilt = tilts(own[None], column)
             log_ratios = tilt.log_ratio(node.family.variable, conditional, own[:, column])
             total[..., rows] += log_ratios.unflatten(1, (len(x), -1))
     return total

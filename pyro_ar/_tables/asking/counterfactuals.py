@@ -52,9 +52,10 @@ def counterfactual_frame(
     forced[np.isnan(assigned)] = np.nan
     before, after = (torch.from_numpy(own.reshape(x.shape)) for own in (factual, forced))
     keys = torch.from_numpy(row_keys(question.known, noise))
+    tilts = None if models is None else models.tilts
     size = rows_at_once(chain, count)
     parts = zip(before.split(size, 1), after.split(size, 1), keys.split(size), strict=True)
-    moved = [propagate(chain, a, b, RowNoise(own), end_quantile, models) for a, b, own in parts]
+    moved = [propagate(chain, a, b, RowNoise(own), end_quantile, tilts) for a, b, own in parts]
     shown = torch.cat(moved, 1).flatten(0, 1).numpy()
     kept = np.where(np.isnan(assigned), np.where(shown == factual, rows, np.nan), assigned)
     found = layout.timeline.untied(shown, kept)

@@ -32,13 +32,12 @@ MAX_INPUTS = 48  # of one column's regression
 ALL_INPUTS = 8192  # of all the columns' regressions, which bounds a saved file's size
 FEWEST_INPUTS = 8
 INPUTS_PER_FACTOR = 6  # so that there are fewer products than inputs
-MIN_CELLS = 5  # of a label that is an input, so that no sum is one row's
+MIN_CELLS = 5  # of a label that is an input, since the sums over fewer would give their rows away
 REACH = 5.0  # of an input, in deviations, so that no outlier passes for information
 INPUTS_ERROR = 0.5  # the prior variance of the error that all the inputs make together
 PRODUCTS_ERROR = 0.25  # and all the products
 SHARED_PRECISION = 0.01  # of a coefficient's, that it keeps where other regressors copy its own
 MAX_MODELS = 256  # of one call; further draws take the same ones in turn
-GOLDEN = (5**0.5 - 1) / 2  # whose multiples fill [0, 1) evenly, however many are taken
 NUMBER = -1  # in place of an input's code
 
 
@@ -164,7 +163,7 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Models:
-    """The ``TiltedModels`` of one call, whose draws take them in turn."""
+    """The plausible models of one call, whose draws take them in turn."""
 
     regressions: Sequence[ErrorRegression]
     variables: Sequence[Variable]
@@ -178,6 +177,7 @@ class Models:
         return replace(self, draws=draws)
 
     def tilts(self, x: Tensor, column: int) -> Tilt:
+        """The ``Tilts`` of those draws."""
         regressors, whiten = self.regressions[column]
         white = whiten @ regressors(x.flatten(0, 1))
         white = white.unflatten(1, x.shape[:2]).transpose(0, 1)  # (S, P, n)
@@ -185,9 +185,6 @@ class Models:
         coefficients = self._coefficients(column)[np.array(self.draws) % self.count]
         errors = coefficients @ white / leverage.sqrt()  # (S, K, n)
         return Tilt(errors.mT, leverage.mT)
-
-    def members(self) -> Tensor:
-        return torch.from_numpy(np.array(self.draws) % self.count * GOLDEN % 1)
 
     def _coefficients(self, column: int) -> Tensor:
         """Those (M, K, P) of the whitened regressors, which are standard normal."""
