@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 from pyro_ar._tensors import _uploaded
-from pyro_ar._variables.noise import _split_mix
+from pyro_ar._variables.noise import _split_mix, _states
 
 CPU = torch.device("cpu")
 
@@ -18,8 +18,8 @@ def test_noise_for_devices_is_split_mix():
 
     states = [((7 << 32) + k) * 0x9E3779B97F4A7C15 % 2**64 for k in range(1, 7)]
     expected = [(output(state) >> 11) / 2**53 for state in states]
-    assert _split_mix(7, (2, 3), torch.float64, CPU).flatten().tolist() == expected
-    first, second = (_split_mix(seed, [20_000], torch.float32, CPU) for seed in (1, 2))
+    assert _split_mix(_states(7, (2, 3), CPU), torch.float64).flatten().tolist() == expected
+    first, second = (_split_mix(_states(seed, [20_000], CPU), torch.float32) for seed in (1, 2))
     assert stats.kstest(first, "uniform").pvalue > 0.01 and first.max() < 1
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.03
 
