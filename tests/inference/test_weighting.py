@@ -15,7 +15,7 @@ import pyro_ar as ar
 from pyro_ar._evidence import Cells
 from pyro_ar._inference.answers.mixture import MixturePosterior
 from pyro_ar._inference.particles.solver import Sampler
-from pyro_ar._inference.particles.weighting import Clusters, WeightingSampler
+from pyro_ar._inference.particles.weighting import HiddenClusters, WeightingSampler
 from pyro_ar._inference.query import Query
 from pyro_ar._models.base import joint_of
 from pyro_ar._variables import Noise
@@ -69,7 +69,7 @@ def test_any_graph_and_holes(links, seed):
 
 def test_clusters_are_the_holes_that_factors_link():
     x = torch.tensor([[nan, 0, nan, nan, 0, nan], [0, 0, 0, 0, 0, 0], [0, 0, 0, 0, nan, 0]])
-    clusters = Clusters.of(Query.of(joint_of(chain(6)[0]).chains[0], Cells(x), x.shape[:1]))
+    clusters = HiddenClusters.of(Query.of(joint_of(chain(6)[0]).chains[0], Cells(x), x.shape[:1]))
     assert clusters.row.tolist() == [0, 0, 2]
     assert [cells.nonzero()[:, 0].tolist() for cells in clusters.cells] == [
         [0, 1],

@@ -31,7 +31,7 @@ TEMPERING = 100  # about the passes over all the factors that a tempered particl
 HIDDEN = 64  # about the numbers that a factor needs for one draw, besides its outputs
 
 
-class Clusters(NamedTuple):
+class HiddenClusters(NamedTuple):
     """C sets of linked hidden cells, each with the known cells whose factors involve them."""
 
     row: Tensor  # (C,)
@@ -54,8 +54,8 @@ class Clusters(NamedTuple):
         rows = row.new_zeros(len(components)).index_put_((cluster,), row)
         return cls(rows.to(query.rows.device), cells.to(query.rows.device))
 
-    def select(self, index: Tensor) -> "Clusters":
-        return Clusters(self.row[index], self.cells[index])
+    def select(self, index: Tensor) -> "HiddenClusters":
+        return HiddenClusters(self.row[index], self.cells[index])
 
 
 class WeightedDraws:
@@ -63,7 +63,7 @@ class WeightedDraws:
 
     def __init__(self, query: Query, particles: int) -> None:
         self.query = query
-        self.clusters = Clusters.of(query)
+        self.clusters = HiddenClusters.of(query)
         self.x = query.padded(query.known).repeat(particles, 1, 1)  # (P, R, D)
         self.counts = precise(self.x.new_zeros(len(self.clusters.row)))
         self.log_sums = self.counts.log()  # of the weights
@@ -154,7 +154,9 @@ class WeightingSampler(Sampler):
         return draws
 
 
-def _draw(query: Query, clusters: Clusters, count: int, noise: Noise) -> tuple[Tensor, Tensor]:
+def _draw(
+    query: Query, clusters: HiddenClusters, count: int, noise: Noise
+) -> tuple[Tensor, Tensor]:
     """Draws (count, C, D) of each cluster's hidden cells, and their log-weights (count, C)."""
     query = query.select(clusters.row)
     hidden = clusters.cells & query.hidden
