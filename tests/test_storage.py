@@ -83,6 +83,15 @@ def orders_of_a_shop():
     return quick(edges=[("placed", "packed"), ("customer", "store")], hidden=2).fit(df), df
 
 
+def deliveries():
+    """With open ends, a bound, modes and tilted spikes."""
+    rng = np.random.default_rng(0)
+    depot = rng.choice([-8.0, 3.0, 5.0, 11.0], 300) + 0.05 * rng.normal(size=300)
+    grams = rng.gamma(9, 50, 300).round()
+    df = pd.DataFrame({"east": depot, "grams": grams, "tip": (grams / 100 - 4).clip(0).round(2)})
+    return quick(hidden=2).fit(df), pd.concat([df[:1].assign(east=14.0, grams=2000.0), df])
+
+
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
     "bounded-wild": bounded_and_wild,
@@ -93,6 +102,7 @@ KINDS = {name: lambda name=name: build(name, context_features=2) for name in MOD
 }
 TABLES = {  # each gives a fitted table and its frame
     "table-business": orders_of_a_shop,
+    "table-open-ends": deliveries,
     "table-separate": lambda: (quick(hidden=2).fit(pets()), pets()),
 }
 CASES = {  # what each file must score

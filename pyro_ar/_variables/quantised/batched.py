@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,44 @@ class TypeGroup(NamedTuple):
     outputs: np.ndarray  # (O, S)
 
 
+class ColumnModes:
+    """The T modes of C columns, of which a column has at most R."""
+
+    def __init__(self, variables: Sequence[Quantised]) -> None:
+        counts = np.array([len(variable.modes) for variable in variables], int)
+        self.variables = variables
+        self.owners = np.arange(len(variables)).repeat(counts)  # (T,), among the C
+        self.numbers = np.arange(counts.sum()) - (counts.cumsum() - counts)[self.owners]  # in those
+        self.table = np.array([mode for variable in variables for mode in variable.modes]).T
+
+    def flags(self, x: Tensor) -> Tensor:
+        """Whether each mode (..., T) is the nearest to its column's cell (..., C)."""
+        nearest = search(constant(self._borders, x), x)
+        return take_columns(nearest, self.owners) == constant(self.numbers, x)
+
+    def log_masses(self, units: Units, own: Interval, whole: Interval) -> Tensor:
+        """Those (R, C, m, ...) of the cells' ``own`` bins, under each mode within the range."""
+        if not len(self.owners):
+            return own.lower[0, :0]
+        owners = constant(self.owners, units.loc)
+        table = constant(self.table, units.loc)[..., *[None] * (units.loc.dim() - 1)]
+        means, deviations, shares = table
+        modes = as_components(shares.log(), means, deviations, units.map(lambda part: part[owners]))
+        inside, within = (
+            LOGISTIC.log_mass(modes.measure(Interval(*(end[0, 0, owners] for end in interval))))
+            for interval in (own, whole)
+        )
+        padded = own.lower.new_zeros(self.numbers.max() + 1, *own.lower.shape[2:])
+        places = constant(self.numbers, owners), owners
+        return padded.index_put(places, (inside - within).to(padded.dtype))
+
+    @functools.cached_property
+    def _borders(self) -> np.ndarray:
+        """Half way between each column's neighbouring modes (C, R - 1), and then infinite."""
+        means = ([mean for mean, _, _ in variable.modes] or [0] for variable in self.variables)
+        return stacked([edges_between(own)[1:-1] for own in means], math.inf)
+
+
 class QuantisedColumns:
     """Where the C quantised columns of a schema have their cells, inputs and outputs."""
 
@@ -65,9 +104,8 @@ class QuantisedColumns:
         self.copiers = self.columns.repeat(copies)  # (Q,), the column that may copy each
         flags = [min(len(variable.spikes), FLAGGED) for variable in own.values()]
         self.flagged = np.arange(len(own)).repeat(flags)  # the owner of each flag, among the C
-        modes = [len(variable.modes) for variable in own.values()]
-        self.clustered = np.arange(len(own)).repeat(modes)  # the owner of each mode, likewise
-        owners = self.columns[np.append(self.flagged, self.clustered)]
+        self.modes = ColumnModes(list(own.values()))
+        owners = self.columns[np.append(self.flagged, self.modes.owners)]
         self.feature_columns = np.concatenate([self.columns, self.columns, owners])
         if not own:
             return
@@ -83,10 +121,9 @@ class QuantisedColumns:
             kinds = variable.partners, variable.spikes, variable.partners, variable.modes
             lengths = [len(kind) for kind in kinds]
             rows.append(np.split(schema.output_index(np.array([column])), np.cumsum(lengths)))
-        _, spikes, logits, *rest, mixtures = (stacked(p, -1).T for p in zip(*rows, strict=True))
-        outputs = np.vstack(
-            [spikes, logits, *rest, mixtures]
-        )  # (J + 4K, C), padded to the most points
+        _, *tables = (stacked(part, -1).T for part in zip(*rows, strict=True))
+        spikes, logits, _, mixtures = tables
+        outputs = np.vstack(tables)  # (J + 4K, C), padded to the most points and modes
         self.outputs = outputs.clip(min=0)
         self.padding = np.where(outputs[: -2 * len(mixtures) // 3] < 0, -math.inf, 0)  # (J, C)
         self.spikes = len(spikes)
@@ -94,14 +131,7 @@ class QuantisedColumns:
         self.copies = np.arange(logits.size).reshape(logits.shape).T[logits.T >= 0]
         self.most_copies = len(logits)
 
-        variables = list(own.values())
-        self.mode_numbers = np.concatenate([np.arange(count) for count in modes])
-        self.means, self.deviations = (  # (C, R)
-            stacked([[mode[k] for mode in v.modes] for v in variables], 1.0) for k in range(2)
-        )
-        borders = [edges_between([mode[0] for mode in v.modes] or [0])[1:-1] for v in variables]
-        self.borders = stacked(borders, math.inf)
-        self.landmarks = Landmarks.of(variables, self.spikes + self.most_copies)
+        self.landmarks = Landmarks.of(list(own.values()), self.spikes + self.most_copies)
 
     def features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """A network's further inputs (..., F) from rows (..., D), for the ``feature_columns``.
@@ -114,9 +144,8 @@ class QuantisedColumns:
         spike = statistics.spike(value)
         flags = take_columns(spike, self.flagged) == constant(self.flag_numbers, x)
         parts = [statistics.rank(value), spike > 0, flags]
-        if len(self.clustered):
-            mode = take_columns(search(constant(self.borders, x), value), self.clustered)
-            parts.append(mode == constant(self.mode_numbers, x))
+        if len(self.modes.owners):
+            parts.append(self.modes.flags(value))
         return join_columns([part.to(dtype) for part in parts])
 
     def place(self, x: Tensor, units: Units, copied: Tensor, dtype: torch.dtype) -> Placed:
@@ -145,10 +174,10 @@ class QuantisedColumns:
             unknown = ruled_out(copies.isnan(), dtype)
             absent = absent.flatten(0, 1).index_copy(0, places, unknown).view(absent.shape)
         if len(self.landmarks.places):
-            owners = constant(self.landmarks.places % len(self.columns), x)
+            places = constant(self.landmarks.places, x)
+            owners = places % len(self.columns)
             tilts = self.landmarks.tilts(by_column.loc[owners], by_column.scale[owners]).to(dtype)
-            tilted = constant(self.landmarks.places, x)
-            absent = absent.flatten(0, 1).index_add(0, tilted, tilts).view(absent.shape)
+            absent = absent.flatten(0, 1).index_add(0, places, tilts).view(absent.shape)
         on_copy = on_copy.unflatten(0, (self.most_copies, len(self.columns)))
         return Placed(
             bin=own,
@@ -156,7 +185,7 @@ class QuantisedColumns:
             absent=absent,
             spike=(spike - 1).clamp(min=0),
             elsewhere=ruled_out(torch.cat([spike == 0, ~on_copy]), dtype),
-            in_modes=self._in_modes(by_column, own, whole),
+            in_modes=self.modes.log_masses(by_column, own, whole),
             offset=ahead(cell.offset(behind(on_copy.any(0)))),
         )
 
@@ -175,19 +204,6 @@ class QuantisedColumns:
             on_cell = torch.cat([on_cell, modes + placed.in_modes])
         log_masses = parts.truncated(training).log_masses(on_cell, placed.bin)
         return log_masses.logsumexp(0) + placed.offset
-
-    def _in_modes(self, units: Units, own: Interval, whole: Interval) -> Tensor:
-        """The log of each mode's mass (R, C, m, ...) in the cells' ``own`` bins."""
-        if not len(self.clustered):
-            return own.lower[0, :0]
-        added = (..., *[None] * (units.loc.dim() - 1))
-        means, deviations = (constant(a.T, units.loc)[added] for a in (self.means, self.deviations))
-        modes = as_components(means, means, deviations, units)
-        inside, within = (
-            LOGISTIC.log_mass(modes.measure(Interval(*(end[0] for end in interval))))
-            for interval in (own, whole)
-        )
-        return (inside - within).to(own.lower.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

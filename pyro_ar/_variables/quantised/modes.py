@@ -19,6 +19,7 @@ MAX_MODES = 64
 MOST_IN_A_BASIN = 6
 FEWEST_CELLS = 5  # in a mode, so that a saved file gives away none of them
 WIDEST = 0.15  # of the column's deviation; the rank scale serves anything wider
+TIGHT = 0.75  # of a basin's cells must lie in such modes, or else it is one broad hill
 NARROWEST = 1e-4  # which float32 can still resolve
 ROUNDS = 30  # of expectation maximisation
 
@@ -38,12 +39,15 @@ def find_modes(cells: np.ndarray, step: float, deviation: float) -> list[tuple[f
     if not 0 < len(valleys) < MAX_MODES:
         return []
     floor = max(step / math.sqrt(12), NARROWEST * deviation)
-    basins = np.split(cells, cells.searchsorted(valleys))
-    minor = [own for own in basins if 0 < 2 * len(own) <= len(cells)]  # the free ones take a bulk
-    means, deviations, counts = np.hstack([_best_mixture(own, floor) for own in minor])
-    kept = np.flatnonzero((counts >= FEWEST_CELLS) & (deviations <= WIDEST * deviation))
-    kept = kept[np.argsort(-counts[kept], kind="stable")[:MAX_MODES]]
-    return sorted(map(tuple, np.stack([means, deviations, counts / len(cells)], -1)[kept].tolist()))
+    modes = []
+    for basin in np.split(cells, cells.searchsorted(valleys)):
+        if 0 < 2 * len(basin) <= len(cells):  # the free components take a bulk
+            means, deviations, counts = _best_mixture(basin, floor)
+            tight = (counts >= FEWEST_CELLS) & (deviations <= WIDEST * deviation)
+            if counts[tight].sum() >= TIGHT * len(basin):
+                modes += np.stack([means, deviations, counts / len(cells)], -1)[tight].tolist()
+    largest = sorted(modes, key=lambda mode: -mode[-1])[:MAX_MODES]
+    return sorted(map(tuple, largest))
 
 
 def _spread_out(cells: np.ndarray, step: float) -> np.ndarray:
