@@ -31,7 +31,7 @@ NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
 KNEE = 12.0  # deviations: a logistic has so little mass beyond that hardly a draw is stretched
 STRAY_ROWS = 30  # a component is stray if it is worth fewer of the training rows
-STRAY_WEIGHT = 0.005  # and has less than this share of the weight
+STRAY_WEIGHT = 0.003  # and has less than this share of the weight
 
 NORMAL = NormalDist()
 
