@@ -210,6 +210,14 @@ def test_a_stored_file_keeps_its_scores_and_does_so_when_saved_again(kind, tmp_p
             assert scores.tolist() == pytest.approx(case["scores"], rel=1e-5)
 
 
+def test_a_stored_table_keeps_its_open_ends_its_observed_range_and_its_doubt():
+    table = ar.load(stored("table-open-ends"))
+    assert table.query("grams", quantiles=[0, 1])[2:].tolist() == [1, np.inf]
+    assert table.sample(2000).grams.between(*table.module_.variables[1].observed).all()
+    completed = table.sample(3, given=pd.DataFrame({"east": [3.0], "grams": np.nan, "tip": 2.0}))
+    assert completed.grams.notna().all() and (completed.tip == 2).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_state_dict_loads_into_a_module_with_the_same_arguments(kind):
     module = stored_orderless() if kind == "orderless" else KINDS[kind]()
