@@ -91,7 +91,7 @@ def test_a_long_row_needs_no_other_sampler_and_no_other_row(monkeypatch):
 def test_far_evidence_takes_more_draws_or_else_tempering():
     d, covariance = chain(3)
     x = torch.tensor([[0, nan, 0], [0, nan, 3], [0, nan, 12]]).double()
-    assert_gaussian(solved(d, x), x, covariance)
+    assert_gaussian(solved(d, x, particles=2000), x, covariance)
 
 
 def test_a_rare_label_that_the_evidence_reveals():
