@@ -50,6 +50,15 @@ def bounded_and_wild():
     return module
 
 
+def with_lines():
+    module = ar.NADEModule([*MIXED, ar.Real(components=2)], hidden=3, context_features=2)
+    context = torch.randn(200, 2)
+    x = module(context).sample()
+    x[:, 4] = x[:, 0] + x[:, 2] + context[:, 0] + 0.2 * x[:, 4]
+    module.initialize(x, context=context)
+    return randomize(module, 0.3)
+
+
 def named_network():
     """Bounds, tails and names of states, on the graph that learn_edges finds in such rows."""
     variables = {"wet": ar.Binary(), "rain": ar.Real(low=0, components=2), "n": ar.Integer(low=0)}
@@ -95,6 +104,7 @@ def deliveries():
 KINDS = {name: lambda name=name: build(name, context_features=2) for name in MODULES} | {
     "network": network,
     "bounded-wild": bounded_and_wild,
+    "lines": with_lines,
     "network-learned": named_network,
     "ensemble": lambda: ar.EnsembleModule(
         [build(n, context_features=2) for n in ("fvsbn", "binary")]

@@ -34,6 +34,9 @@ class Factor(Protocol):
     def conditional(self, parents: Sequence[Tensor]) -> Conditional:
         """Given their values, as tensors (...) that broadcast."""
 
+    def map(self, function: TensorMap) -> Self:
+        """The same factor, with a function applied to each of its tensors."""
+
 
 class Chain(ABC):
     """p(x) as the product of p(x_i | the columns before i), for a batch of models.

@@ -20,7 +20,6 @@ from .objective import Objective
 from .parameters import keeping_frozen
 from .untouched import require_near
 
-OPTIONAL = ("tails", "context_tails")  # buffers that only data with outliers brings
 FLOOR_ROWS = 1024  # in which to look for a column that others determine
 
 
@@ -33,6 +32,13 @@ class Sample(NamedTuple):
     # How many of the rows are worth an independent one in a test. It is infinite if any cell is a
     # guess from its range, or was set by an experiment.
     design_effect: float = 1.0
+
+
+class OptionalBuffers(NamedTuple):
+    """Buffers that only some data bring, all or none of them."""
+
+    beside: str  # the buffer with which they are stored
+    shapes: dict[str, tuple[int, ...]]
 
 
 class Internals(NamedTuple):
@@ -163,8 +169,8 @@ class AutoregressiveModule(DensityModule):
         self.register_buffer("scale", torch.ones(len(schema)))
         self.register_buffer("context_loc", torch.zeros(self.context_features))
         self.register_buffer("context_scale", torch.ones(self.context_features))
-        for name in OPTIONAL:
-            self.register_buffer(name, None)
+        self.register_buffer("tails", None)
+        self.register_buffer("context_tails", None)
         self._initial_checksum: int | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -221,16 +227,20 @@ class AutoregressiveModule(DensityModule):
 
     def _warn_of_floors(self, x: Tensor, context: Tensor | None) -> None:
         schema = self._schema
-        floored = [column for column, variable in enumerate(schema) if variable.floor]
-        if not floored:
+        if not len(schema.real):
             return
         z = start.inliers(thinned(x, FLOOR_ROWS), self._units)
         inputs = schema.encode(z)
         from_context = z[:, :0] if context is None else thinned(context, FLOOR_ROWS)
-        for column in floored:
+        for column in schema.real.tolist():
             cells = start.Column(schema.variables[column], z[:, column], self._units.column(column))
             earlier = inputs[:, self._floor_inputs(column)]
-            start.warn_of_floor(schema.label(column), cells, torch.cat([from_context, earlier], -1))
+            sources = torch.cat([from_context, earlier], -1)
+            start.warn_of_floor(schema.label(column), cells, sources, self._floor(column))
+
+    def _floor(self, column: int) -> float:
+        """The least spread of a column's conditional, in units of the column's scale."""
+        return self.variables[column].floor
 
     def _floor_inputs(self, column: int) -> np.ndarray:
         """The inputs that could pin a column more tightly than its floor allows."""
@@ -254,17 +264,34 @@ class AutoregressiveModule(DensityModule):
         if "order" in state:
             self._schema = Schema.of(self.variables, state["order"])
 
+    def _optional_buffers(self) -> list[OptionalBuffers]:
+        return [
+            OptionalBuffers("scale", {"tails": (len(self._schema), 2)}),
+            OptionalBuffers("context_scale", {"context_tails": (self.context_features, 2)}),
+        ]
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if own:
             self._adopt(own)
             self._initial_checksum = None
-        for name in OPTIONAL:  # they go with their scales, whether or not this module has any
-            scale = name.replace("tails", "scale")
-            if scale in own:
-                room = self.get_buffer(scale).new_zeros(len(self.get_buffer(scale)), 2)
-                setattr(self, name, room if name in own else None)
+        for group in self._optional_buffers():  # whether or not this module has them now
+            if group.beside in own:
+                is_stored = any(name in own for name in group.shapes)
+                for name, shape in group.shapes.items():
+                    setattr(self, name, self.scale.new_zeros(shape) if is_stored else None)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def optional_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The buffers that a module's ``state_dict`` has only after some data, by their keys."""
+    return {
+        f"{path}.{name}".removeprefix("."): shape
+        for path, part in module.named_modules()
+        if isinstance(part, AutoregressiveModule)
+        for group in part._optional_buffers()
+        for name, shape in group.shapes.items()
+    }
 
 
 def context_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:

@@ -14,10 +14,15 @@ from .._variables import Schema, Units, Variable
 from .._variables.orders import Order
 from . import start
 from .base import MATRIX, Autoregressive, from_chain
+from .module import OptionalBuffers
 from .nade_chain import NADEChain
 from .nade_weights import NADEWeights, has_direct_by_default
-from .objective import Objective
+from .objective import Defaults, Objective
 from .parameters import shifted_bias
+from .residuals import Lines, fit_lines
+
+FULL_STEP_ROWS = 40_000  # with more, the weights into the outputs take shorter steps
+LEAST_STEP = 0.2
 
 
 class NADE(Autoregressive):
@@ -128,6 +133,9 @@ def check_units(units: Units) -> None:
 class NADEModule(NADEWeights):
     """Owns the weights of a ``NADE``; ``module(context=None)`` returns the distribution.
 
+    ``initialize`` gives a ``Real`` column a fixed line through the context and the earlier columns,
+    where that helps. The network then reads and predicts the column's residual from its line.
+
     Args:
         variables: The type of each column, or a number of ``Binary`` columns.
         hidden: H, the number of hidden units.
@@ -143,6 +151,10 @@ class NADEModule(NADEWeights):
         >>> module(torch.randn(7, 2)).sample().shape
         torch.Size([7, 3])
     """
+
+    line_intercept: Tensor | None
+    line_slopes: Tensor | None
+    line_spread: Tensor | None
 
     def __init__(
         self,
@@ -161,6 +173,8 @@ class NADEModule(NADEWeights):
         direct = has_direct_by_default(schema) if direct is None else checks.flag("direct", direct)
         std = 1 / math.sqrt(len(schema) + self.context_features)
         self._add_weights(hidden, self.context_features, direct, input_std=std, feature_std=std)
+        for name in self._line_shapes():
+            self.register_buffer(name, None)
         self._seal()
 
     def forward(self, context: Tensor | None = None) -> NADE:
@@ -171,21 +185,52 @@ class NADEModule(NADEWeights):
         context = self._context(context)
         hidden_bias = shifted_bias(self.hidden_bias, context, self.context_hidden_weight)
         output_bias = shifted_bias(self.output_bias, context, self.context_output_weight)
-        return self._nade(self.activation, hidden_bias, output_bias)
+        chain = self._nade(self.activation, hidden_bias, output_bias)
+        lines = lines_of(self)
+        return chain if lines is None else lines.around(chain, context)
 
     def _start(self, x: Tensor, context: Tensor | None, design_effect: float) -> None:
         schema = self._schema
         z = self._units.standardize(x) if schema.any_scaled else x
-        by_column = z.T.contiguous()
         inputs = schema.encode(start.inliers(x, self._units)) if schema.any_scaled else x[:, :0]
+        if context is None:
+            context = x.new_zeros(len(x), self.context_features)
+        sources = torch.cat([context, inputs], -1)
+        lines = self._fit_lines(sources)
+        self.line_intercept, self.line_slopes, self.line_spread = lines or (None, None, None)
+        if lines is not None:
+            z = lines.residuals(z, sources)
+            inputs = schema.encode(z.masked_fill(self._units.beyond_knee(z), math.nan))
+        by_column = z.T.contiguous()
         for column, variable in enumerate(schema):
             cells = start.Column(variable, by_column[column], self._units.column(column))
             self._start_column(column, cells, inputs, x[:, :0])
 
+    def _fit_lines(self, sources: Tensor) -> Lines | None:
+        """None where a weight is frozen, since lines would change what it means."""
+        is_free = all(parameter.requires_grad for parameter in self.parameters())
+        return fit_lines(self._schema, self._units, sources) if is_free else None
+
+    def _floor(self, column: int) -> float:
+        spread = self.line_spread
+        return super()._floor(column) * (1 if spread is None else float(spread[column]))
+
+    def _optional_buffers(self) -> list[OptionalBuffers]:
+        return [*super()._optional_buffers(), OptionalBuffers("scale", self._line_shapes())]
+
+    def _line_shapes(self) -> dict[str, tuple[int, ...]]:
+        schema = self._schema
+        return {
+            "line_intercept": (len(schema),),
+            "line_slopes": (len(schema), self.context_features + schema.inputs),
+            "line_spread": (len(schema),),
+        }
+
     def _objective(self) -> Objective:
         # A pre-activation sums D steps, and a sigmoid passes on a quarter of that at most.
         lr = min(0.01, 0.1 / math.sqrt(len(self._schema) + self.context_features))
-        return NADEObjective(self, lr=lr if self.activation == "relu" else min(3 * lr, 0.015))
+        kind = RealObjective if len(self._schema.real) else NADEObjective
+        return kind(self, lr=lr if self.activation == "relu" else min(3 * lr, 0.015))
 
     def _config(self) -> dict[str, Any]:
         return {
@@ -198,13 +243,19 @@ class NADEModule(NADEWeights):
         }
 
 
+def lines_of(module: NADEModule) -> Lines | None:
+    """Those that a module's first rows gave it."""
+    found: Any = module.line_intercept, module.line_slopes, module.line_spread
+    return None if found[0] is None else Lines(*found)
+
+
 class NADEObjective(Objective):
     """Maximum likelihood, with short steps for the locations of narrow conditionals."""
 
     module: NADEWeights
 
     @torch.no_grad()
-    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+    def step_sizes(self, rows: float) -> dict[nn.Parameter, Tensor]:
         module = self.module
         biases = module.output_bias.split([variable.outputs for variable in module.variables])
         pairs = zip(module.variables, biases, strict=True)
@@ -218,3 +269,21 @@ class NADEObjective(Objective):
             (module.context_output_weight, sizes),
         ]
         return {parameter: own for parameter, own in by_parameter if parameter is not None}
+
+
+class RealObjective(NADEObjective):
+    """With ``Real`` columns, whose densities lose more to the noise of a step than masses do."""
+
+    def defaults(self, rows: int) -> Defaults:
+        defaults = super().defaults(rows)
+        return defaults._replace(batch_size=min(defaults.batch_size, 512), beta2=0.99)
+
+    def step_sizes(self, rows: float) -> dict[nn.Parameter, Tensor]:
+        """The steps of all the weights into an output add up, and many rows deserve finer ones."""
+        sizes = super().step_sizes(rows)
+        share = max(math.sqrt(FULL_STEP_ROWS / rows), LEAST_STEP)
+        module = self.module
+        for weight, own in (module.output_weight, share), (module.direct_weight, share**0.5):
+            if weight is not None and share < 1:
+                sizes[weight] = own * sizes.get(weight, weight.new_ones(()))
+        return sizes

@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._scan import scan, score, sweep
-from .._scan.backend import ACTIVATIONS, Layer, Shift, Steps, scores_in_units
+from .._scan.backend import ACTIVATIONS, Drift, Layer, Shift, Steps, scores_in_units
 from .._tensors import constant, linear, take
 from .._variables import Schema, Uniforms, Units
 from .._variables.row import Outputs
@@ -59,17 +58,16 @@ class NADEChain(Chain):
         )
 
     def conditionals(self, x: Tensor) -> Outputs:
-        outputs = scan(self.schema, self.activation, self._layer, self._shift, self._standardize(x))
-        return Outputs(self.schema, outputs, Units(self.loc, self.scale, self.tails))
+        z, units = self._standardized(x)
+        outputs = scan(self.schema, self.activation, self._layer, self._shift, z)
+        return Outputs(self.schema, outputs, units)
 
     def log_conditionals(self, x: Tensor) -> Tensor:
         if not scores_in_units(self.schema):
             return super().log_conditionals(x)
-        if not self.schema.any_scaled:
-            return score(self.schema, self.activation, self._layer, self._shift, x)
-        units = self.units
-        terms = score(self.schema, self.activation, self._layer, self._shift, units.standardize(x))
-        return terms - units.stretch(x).log()
+        z, units = self._standardized(x)
+        terms = score(self.schema, self.activation, self._layer, self._shift, z)
+        return terms - units.stretch(x).log() if self.schema.any_scaled else terms
 
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
         schema = self.schema
@@ -77,18 +75,19 @@ class NADEChain(Chain):
         direct = self.input_weight.new_zeros(schema.inputs, 0)
         if self.direct_weight is not None:
             direct = take(self.direct_weight, span.outputs, -2).mT
-        units = self.units
-        steps = Steps(start, stop, take(self.output_bias, span.outputs), direct, units, uniforms)
+        bias = take(self.output_bias, span.outputs)
+        units, drift = self._units_of_sweep()
+        steps = Steps(start, stop, bias, direct, units, uniforms, drift)
         x, outputs = sweep(schema, self.activation, self._layer, x, steps)
-        own_units = units.columns(span.columns) if span.schema.any_scaled else UNSCALED
+        own_units = self._units_in(x).columns(span.columns) if span.schema.any_scaled else UNSCALED
         return Swept(x, Outputs(span.schema, outputs, own_units))
 
     def hidden(self, x: Tensor) -> Tensor:
         """The hidden units (..., H) that predict the last variable of rows (..., D)."""
         schema = self.schema
-        last = schema.rank.repeat(np.diff(schema.input_start)) == len(schema) - 1
-        inputs = schema.encode(self._standardize(x))
-        inputs = inputs.masked_fill(constant(last, x), 0)
+        last = schema.rank[schema.column_of_input] == len(schema) - 1
+        z, _ = self._standardized(x)
+        inputs = schema.encode(z).masked_fill(constant(last, x), 0)
         return ACTIVATIONS[self.activation](self.hidden_bias + linear(inputs, self.input_weight))
 
     @property
@@ -123,5 +122,16 @@ class NADEChain(Chain):
     def _shift(self) -> Shift:
         return Shift(self.output_bias, self.direct_weight)
 
-    def _standardize(self, x: Tensor) -> Tensor:
-        return self.units.standardize(x) if self.schema.any_scaled else x
+    def _standardized(self, x: Tensor) -> tuple[Tensor, Units]:
+        if not self.schema.any_scaled:
+            return x, Units(self.loc, self.scale)
+        units = self._units_in(x)
+        return units.standardize(x), units
+
+    def _units_in(self, x: Tensor) -> Units:
+        """The units (..., D) in which the network reads and predicts the cells of rows (..., D)."""
+        return self.units
+
+    def _units_of_sweep(self) -> tuple[Units, Drift | None]:
+        """The same, for rows that are yet to be drawn."""
+        return self.units, None

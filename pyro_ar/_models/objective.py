@@ -120,7 +120,7 @@ class Objective:
         """A term that is added to the total log-likelihood of so many rows, over all members."""
         return 0.0
 
-    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+    def step_sizes(self, rows: float) -> dict[nn.Parameter, Tensor]:
         """For parameters that must move slowly, the share of each step that their entries take."""
         return {}
 

@@ -94,17 +94,17 @@ def least_squares(column: Column, inputs: Tensor) -> Line | None:
     return Line(slope, target - (design + mean) @ slope)
 
 
-def warn_of_floor(label: str, column: Column, inputs: Tensor) -> None:
+def warn_of_floor(label: str, column: Column, inputs: Tensor, floor: float) -> None:
     """Warn if a line through the inputs (N, I) fits a column more tightly than its model can."""
     line = least_squares(column, inputs[:, -MAX_REGRESSORS:])
     known = column.z[~column.z.isnan()]
     if line is None or known.min() == known.max():
         return
-    if (spread := float(line.residuals.std())) < column.variable.floor:
+    if (spread := float(line.residuals.std())) < floor:
         scale = float(column.units.scale)
         warnings.warn(
             f"{label} is determined to within {spread * scale:.2g} by the columns before it or by "
-            f"the context, but its conditional has a floor of {column.variable.floor * scale:.2g} "
+            f"the context, but its conditional has a floor of {floor * scale:.2g} "
             "on its spread, so its samples and scores will be too loose; model its difference from "
             "what determines it, such as a duration for an end time, or drop it if it is derived",
             stacklevel=2,

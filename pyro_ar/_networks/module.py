@@ -186,7 +186,7 @@ class SmoothedLikelihood(Objective):
     def log_prior(self, rows: float) -> Tensor | float:
         return sum(node.log_prior() for node in self.module.nodes)
 
-    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
+    def step_sizes(self, rows: float) -> dict[nn.Parameter, Tensor]:
         return {p: sizes for node in self.module.nodes for p, sizes in node.step_sizes().items()}
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._variables import Schema, Uniforms, Units
 from . import runtime
-from .backend import Backend, Layer, Shift, Steps
+from .backend import Backend, Drift, Layer, Shift, Steps
 from .runtime import has_bfloat16 as has_bfloat16
 from .torch_backend import TorchBackend
 
@@ -35,14 +35,17 @@ def sweep(
     (x, bias, direct, choice, place, *units), from_steps = _unwrap(
         x, steps.bias, steps.direct, *steps.uniforms, *steps.units
     )
+    lines, from_drift = _unwrap(*(steps.drift or ()))
     layer = Layer(*weights)
-    steps = Steps(steps.start, steps.stop, bias, direct, Units(*units), Uniforms(choice, place))
-    matrices = [layer.input_weight, layer.output_weight, direct]
-    vectors = [x, layer.hidden_bias, bias, *(unit for unit in units if unit is not None)]
+    uniforms = Uniforms(choice, place)
+    drift = Drift(*lines) if lines else None
+    steps = Steps(steps.start, steps.stop, bias, direct, Units(*units), uniforms, drift)
+    matrices = [layer.input_weight, layer.output_weight, direct, *lines[1:]]
+    vectors = [x, layer.hidden_bias, bias, *lines[:1], *(u for u in units if u is not None)]
     compiled = all(variable.rule for variable in schema.groups)
     backend = _path(matrices, vectors) if compiled else blocked
     result = backend.sweep(schema, activation, layer, x, steps)
-    provenance = from_layer | from_steps
+    provenance = from_layer | from_steps | from_drift
     return track_provenance(result, provenance) if provenance else result
 
 

@@ -29,6 +29,13 @@ class Shift(NamedTuple):
     direct_weight: Tensor | None  # (..., O, I), ignored where an input is not earlier
 
 
+class Drift(NamedTuple):
+    """What is added to each column's ``loc``: a line in the earlier cells' inputs without it."""
+
+    intercept: Tensor  # (..., D)
+    slopes: Tensor  # (..., I, D), which are 0 unless the input is earlier
+
+
 class Steps(NamedTuple):
     """A sequential pass over S positions, which have O outputs."""
 
@@ -38,6 +45,7 @@ class Steps(NamedTuple):
     direct: Tensor  # (..., I, O), ignored where an input is not earlier; or (I, 0) for none
     units: Units  # (..., D), the identity where a variable is not scaled
     uniforms: Uniforms  # (..., S), of the whole batch shape
+    drift: Drift | None
 
 
 class Backend(ABC):

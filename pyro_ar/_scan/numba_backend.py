@@ -36,10 +36,14 @@ class NumbaBackend(Backend):
         x = x.clone(memory_format=torch.contiguous_format)
         out = steps.bias.expand(*batch, -1).clone(memory_format=torch.contiguous_format)
         tails = steps.units.tails
+        intercept, slopes = steps.drift or (x.new_empty(0), x.new_empty(schema.inputs, 0))
+        offsets = intercept.expand(*batch, -1).clone(memory_format=torch.contiguous_format)
         rows = sampling.SweepRows(
             loc=_as_rows(steps.units.loc, batch),
             scale=_as_rows(steps.units.scale, batch),
             tails=x.new_empty(1, 0) if tails is None else _as_rows(tails.flatten(-2), batch),
+            slopes=_as_matrix(slopes),
+            offsets=_as_rows(offsets, batch),
             choice=_as_rows(steps.uniforms.choice, batch),
             deviate=_as_rows(span.schema.deviates(steps.uniforms), batch),
             x=_as_rows(x, batch),
@@ -55,6 +59,8 @@ class NumbaBackend(Backend):
         assert rows.choice.shape == rows.deviate.shape == (len(rows.x), len(span.schema))
         assert rows.loc.shape[1] == rows.scale.shape[1] == x.shape[-1] == len(schema)
         assert out.shape[-1] == span.schema.outputs and len(weights) == schema.inputs
+        assert rows.slopes.shape == (schema.inputs, offsets.shape[-1])
+        assert offsets.shape[-1] in (0, len(schema))
         kind = max(variable.rule.kind for variable in schema.groups if variable.rule)
         sampling.sweep(
             tasks_for(out.numel() * (hidden.W.shape[1] + len(schema)), len(rows.x) / scoring.SET),

@@ -67,10 +67,13 @@ class TorchBackend(Backend):
         cells = list(x.unbind(-1))
         state = layer.hidden_bias
         biases = steps.bias
+        offsets, slopes = steps.drift or (None, None)
         results = []
         for step, column in enumerate(schema.order[: steps.stop].tolist(), -steps.start):
             variable = schema.variables[column]
-            units = steps.units.column(column)
+            units = fixed = steps.units.column(column)
+            if offsets is not None:
+                units = fixed._replace(loc=fixed.loc + offsets[..., column])
             if step >= 0:
                 weight = layer.output_weight[..., schema.output_slice(column), :]
                 hidden = ACTIVATIONS[activation](state)
@@ -83,6 +86,9 @@ class TorchBackend(Backend):
             state = state + linear(inputs, layer.input_weight.narrow(-2, first, variable.inputs))
             if direct.shape[-1]:
                 biases = biases + linear(inputs, direct.narrow(-2, first, variable.inputs))
+            if slopes is not None:
+                plain = variable.encode(fixed.standardize(cells[column]))
+                offsets = offsets + linear(plain, slopes.narrow(-2, first, variable.inputs))
         return torch.stack(cells, -1), torch.cat(results, -1)
 
 

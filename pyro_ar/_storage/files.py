@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._models.ensemble import EnsembleModule
 from .._models.fvsbn import FVSBNModule
-from .._models.module import OPTIONAL, DensityModule, internals
+from .._models.module import DensityModule, internals, optional_shapes
 from .._models.nade import NADEModule
 from .._models.orderless import OrderlessNADEModule
 from .._models.rnade import RNADEModule
@@ -147,25 +147,25 @@ def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     with torch.device("meta"):
         model = _decode(header["model"], header["version"])
     module = _module(model)
-    _compare(module.state_dict(), tensors)
+    _compare(module, tensors)
     module.load_state_dict(tensors, assign=True)
     for name in header["frozen"]:
         module.state_dict(keep_vars=True)[name].requires_grad_(False)
     return model
 
 
-def _compare(expected: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+def _compare(module: DensityModule, tensors: dict[str, Tensor]) -> None:
     """Require the tensors that a module expects, with their shapes and one float dtype."""
     floats = next((t.dtype for t in tensors.values() if t.is_floating_point()), None)
     wanted = {
         name: (tuple(tensor.shape), floats if tensor.is_floating_point() else tensor.dtype)
-        for name, tensor in expected.items()
+        for name, tensor in module.state_dict().items()
     }
     found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    optional = optional_shapes(module)
     for name in found:
-        scale = name.removesuffix("tails") + "scale"
-        if name.rpartition(".")[2] in OPTIONAL and scale in wanted:
-            wanted[name] = (*wanted[scale][0], 2), floats
+        if name in optional:
+            wanted[name] = optional[name], floats
         if name.rpartition(".")[2] in SIZED_BY_DATA:  # loading checks their shapes
             wanted[name] = found[name][0], torch.long if name.endswith("terms") else floats
     for name in sorted(wanted.keys() | found.keys()):

@@ -57,8 +57,8 @@ class EncoderObjective(Objective):
     def log_prior(self, rows: float) -> Tensor | float:
         return self.inner.log_prior(rows)
 
-    def step_sizes(self) -> dict[nn.Parameter, Tensor]:
-        return self.inner.step_sizes()
+    def step_sizes(self, rows: float) -> dict[nn.Parameter, Tensor]:
+        return self.inner.step_sizes(rows)
 
     def penalised(self) -> list[nn.Parameter]:
         """Weight matrices, and not the gains of normalisation layers."""

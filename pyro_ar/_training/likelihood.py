@@ -90,7 +90,7 @@ def by_column(objective: Objective) -> bool:
 def weights_of(objective: Objective, settings: Settings, rows: float) -> list[Weight]:
     """A module's tensors, with the penalties that go with a mean loss over so many rows."""
     penalised = set(objective.penalised())
-    step_sizes = objective.step_sizes()
+    step_sizes = objective.step_sizes(rows)
     columns = {}
     if isinstance(objective, ColumnwiseObjective):
         columns = objective.columns_of_parameters()

@@ -121,7 +121,17 @@ class Schema:
     @functools.cached_property
     def _precedes(self) -> np.ndarray:
         outputs = self.rank.repeat(np.diff(self.output_start))
-        return self.rank.repeat(np.diff(self.input_start)) < outputs[:, None]
+        return self.rank[self.column_of_input] < outputs[:, None]
+
+    @functools.cached_property
+    def column_of_input(self) -> np.ndarray:
+        """The column (I,) that each input encodes."""
+        return np.arange(len(self)).repeat(np.diff(self.input_start))
+
+    @functools.cached_property
+    def real(self) -> np.ndarray:
+        """The columns whose conditional is a mixture of densities."""
+        return np.flatnonzero([variable.floor for variable in self.variables])
 
     def check(
         self, name: str, x: Tensor, *, missing: bool = False, ignored: Tensor | None = None

@@ -52,7 +52,9 @@ def fit_guide(*args, **options):
 def target_of(model, hide=()):
     guide = ar.AutoNADE(poutine.block(model, hide=hide) if hide else model, hidden=2)
     guide()
-    return ModelTarget(Problem(model, guide, ()), layout_of(guide), guide.row.density().sample(2))
+    return ModelTarget(
+        Problem(model, guide, ()), layout_of(guide), guide.row.density().sample((2,))
+    )
 
 
 def regression(line, prior=None, batch=None):

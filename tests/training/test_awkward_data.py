@@ -93,13 +93,15 @@ def test_a_heavy_tail_is_drawn_and_small_values_keep_their_link(variable):
     assert tail.median().log().item() == pytest.approx(11, abs=0.6)
 
 
-def test_a_binding_floor_warns_with_the_column_and_a_remedy():
+def test_a_floor_that_no_line_can_lower_warns_with_the_column_and_a_remedy():
     start = 1.7e9 + 3e7 * torch.rand(300, 1).double()
     end = start + 600 * torch.rand(300, 1)
+    frozen = ar.RNADEModule(2, hidden=2).double()
+    frozen.hidden_bias.requires_grad_(False)
     with pytest.warns(UserWarning, match=r"column 1 is determined.*floor.*difference"):
-        ar.RNADEModule(2, hidden=2, direct=False).double().initialize(torch.cat([start, end], -1))
-    with pytest.warns(UserWarning, match=r"column 0 is determined.*floor"):
-        ar.RNADEModule(1, hidden=2, context_features=1).double().initialize(end, context=start)
+        frozen.initialize(torch.cat([start, end], -1))
+    with pytest.warns(UserWarning, match=r"column 1 is determined.*floor.*derived"):
+        ar.RNADEModule(2, hidden=2).initialize(torch.randn(300, 1).repeat(1, 2))
     with warnings.catch_warnings(action="error"):
         ar.RNADEModule(3, hidden=2).double().initialize(
             torch.cat([start, end - start, 0 * end], -1)

@@ -117,5 +117,5 @@ def _train(steps: int | None, progress: bool, problem: Problem) -> Trained:
     if any(not own.discrete and own.has_point_masses for own in guide.row.variables):
         return fit_by_svi(problem, steps, progress)._replace(is_nade=True)
     with pyro.validation_enabled(False):
-        target = ModelTarget(problem, layout_of(guide), guide.row.density().sample(2))
+        target = ModelTarget(problem, layout_of(guide), guide.row.density().sample((2,)))
     return fit_to_particles(guide.row, target, steps, progress)

@@ -30,9 +30,7 @@ def maximize_likelihood(
     The hidden units' weights into the outputs take ``output_share`` of a step. Their steps add up,
     and whole ones can merge two narrow modes into one wide component for good.
     """
-    row.fit_whitening(training)
-    whiten = row.density().whiten
-    problem = _ParticleLikelihood(row, whiten(training), whiten(held_out), output_share)
+    problem = _ParticleLikelihood(row, training, held_out, output_share)
     batches = math.ceil(len(training) / BATCH_SIZE)
     settings = Settings(
         epochs=math.ceil((WIDE_STEPS if training.shape[1] > MANY_COLUMNS else MAX_STEPS) / batches),

@@ -126,9 +126,9 @@ class _Fitter:
         def loss_and_grads(_: int) -> float:
             target.subsamples = covering(target.seen, subsamples)
             density = self.row.density()
-            white = density.nade.sample((POLISH_DRAWS if target.is_batched else SLOW_POLISH_DRAWS,))
-            log_q = density.nade.log_prob(white)
-            log_weights = target.log_joint(density.unwhiten(white)) - log_q.detach()
+            rows = density.sample((POLISH_DRAWS if target.is_batched else SLOW_POLISH_DRAWS,))
+            log_q = density.log_prob(rows)
+            log_weights = target.log_joint(rows) - log_q.detach()
             if log_weights.isfinite().any():
                 signal = _winsorized(log_weights, GRADIENT_FLOOR)
                 surrogate = signal.sum() + leave_one_out_surrogate(signal, log_q)
@@ -144,7 +144,7 @@ class _Fitter:
         draws = _draw(density, self.target, DRAWS)
         assert draws.log_weights is not None
         elbo = _winsorized(draws.log_weights, VERDICT_FLOOR).mean()
-        miss = _log_weights(density, self.target, density.whiten(held_out)).mean()
+        miss = _log_weights(density, self.target, held_out).mean()
         return _Fit(float(miss), float(miss - elbo), draws)
 
     def _sampler(self) -> "functools.partial[Draws]":
@@ -166,14 +166,14 @@ def _winsorized(log_weights: Tensor, floor: float) -> Tensor:
 
 @torch.no_grad()
 def _draw(density: RowDensity, target: ModelTarget, count: int) -> Draws:
-    white = density.nade.sample((count,))
+    rows = density.sample((count,))
     has_weights = math.isfinite(covering_size(target.seen))
-    log_weights = _log_weights(density, target, white) if has_weights else None
-    return Draws(target.layout.draws(density.unwhiten(white)), log_weights)
+    log_weights = _log_weights(density, target, rows) if has_weights else None
+    return Draws(target.layout.draws(rows), log_weights)
 
 
-def _log_weights(density: RowDensity, target: ModelTarget, white: Tensor) -> Tensor:
-    """log p(x, z) - log q(z) on all the data, at whitened rows (N, D)."""
+def _log_weights(density: RowDensity, target: ModelTarget, rows: Tensor) -> Tensor:
+    """log p(x, z) - log q(z) on all the data, at rows (N, D)."""
     target.subsamples = covering(target.seen)
-    log_weights = target.log_joint(density.unwhiten(white)) - density.nade.log_prob(white)
+    log_weights = target.log_joint(rows) - density.log_prob(rows)
     return log_weights.masked_fill(log_weights.isnan(), -math.inf).cpu().double()

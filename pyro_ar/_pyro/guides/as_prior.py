@@ -32,7 +32,7 @@ class GuidePrior:
         # The holes in the old data are nothing to the new, which may have sites of these names.
         while len(self.sites) > 1 and self.sites[-1][0].name.endswith("_unobserved"):
             self.sites.pop()
-        rows = density.sample(UNIT_DRAWS, seed=0)
+        rows = density.draws(UNIT_DRAWS, seed=0)
         self.valid_row = rows[0]
         self.supports = {site.name: _support(site, rows[:, own]) for site, own in self.sites}
 
@@ -59,7 +59,7 @@ class _SiteConditional(TorchDistribution):
         self.prior = prior
         self.site = site
         self.columns = columns
-        self.joint = joint_of(prior.density.nade)._replace(validate=False)
+        self.joint = joint_of(prior.density)._replace(validate=False)
         self.earlier = self.drawn_from = earlier
         # NUTS would move a separate number for each combination of the enumerated labels.
         is_starting = starting() and isinstance(site, ContinuousSite)
@@ -91,8 +91,8 @@ class _SiteConditional(TorchDistribution):
         if self._validate_args:
             self._validate_sample(value)
         cells = self.cells(value)
-        white = self._whitened(joined([self.earlier, cells]))
-        log_prob = self.joint.log_conditionals(white)[..., self.columns].sum(-1)
+        rows = self._padded(joined([self.earlier, cells]))
+        log_prob = self.joint.log_conditionals(rows)[..., self.columns].sum(-1)
         if self.site.constrained:
             terms: Any = self.site.log_jacobian(self.site.apart(cells.reshape(-1, cells.shape[-1])))
             log_prob = log_prob - terms.reshape(*cells.shape[:-1], -1).sum(-1).to(log_prob)
@@ -101,11 +101,10 @@ class _SiteConditional(TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape)
-        white = (
-            self._whitened(self.drawn_from).expand(*shape, -1).reshape(math.prod(shape), -1).clone()
-        )
-        white[:, self.columns.start :] = math.nan
-        rows = self.prior.density.unwhiten(self.joint.chains[0].complete(white, Noise()))
+        rows = self._padded(self.drawn_from).expand(*shape, -1)
+        rows = rows.reshape(math.prod(shape), -1).clone()
+        rows[:, self.columns.start :] = math.nan
+        rows = self.joint.chains[0].complete(rows, Noise())
         return self.site.draws(rows[:, self.columns]).reshape(shape + self.event_shape)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
@@ -116,9 +115,9 @@ class _SiteConditional(TorchDistribution):
         values = values.reshape(-1, *[1] * len(self.batch_shape), *self.event_shape)
         return values.expand(-1, *self.batch_shape, *self.event_shape) if expand else values
 
-    def _whitened(self, first: Tensor) -> Tensor:
-        """Whitened rows (..., D) that begin with these columns. The others have no effect."""
-        return self.prior.density.whiten(joined([first, self.prior.valid_row[first.shape[-1] :]]))
+    def _padded(self, first: Tensor) -> Tensor:
+        """Rows (..., D) that begin with these columns. The others have no effect."""
+        return joined([first, self.prior.valid_row[first.shape[-1] :]])
 
 
 def _as_in_plates(site: Site, value: Tensor) -> Tensor:

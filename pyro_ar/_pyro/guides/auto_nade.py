@@ -94,15 +94,13 @@ class AutoNADE(AutoGuide):
 
     def _draw_row(self, plates: dict[str, pyro.plate]) -> tuple[Tensor, dict[str, Tensor]]:
         """Make the sites that the NADE draws. Returns its row (..., D) and their values."""
-        density = self.row.density()
-        nade = _ScoredOnce(density.nade)
+        nade = _ScoredOnce(self.row.density())
         # The row carries the score function, and the model's own sites carry its density, since
         # Trace_ELBO leaves an auxiliary site's density out of the learning signal.
         with poutine.mask(mask=False):
-            white = pyro.sample(f"_{module_name(self)}_row", nade, infer={"is_auxiliary": True})
-        row = density.unwhiten(white)
+            row = pyro.sample(f"_{module_name(self)}_row", nade, infer={"is_auxiliary": True})
         unscored = poutine.get_mask() is False
-        log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(white)
+        log_probs = torch.zeros_like(row) if unscored else nade.log_prob_by_variable(row)
         values = {}
         for site, columns in self._layout:
             cells = site.spread(row[..., columns])
@@ -239,7 +237,7 @@ class AutoNADE(AutoGuide):
             return
         whole = SiteLayout([site.with_padding(None) for site, _ in self._layout])
         if columns == len(whole.variables):
-            rows = self.row.own_density().sample(RUNS, seed=0)
+            rows = self.row.own_density().draws(RUNS, seed=0)
             self.add_module(
                 "row", RowModule(whole.variables, whole.rows(self._layout.draws(rows)), self.hidden)
             )
@@ -250,7 +248,7 @@ class AutoNADE(AutoGuide):
         self._set_up(*args, **kwargs)
         if not self._layout.variables:
             return torch.empty(SUMMARY_DRAWS, 0)
-        return self._density().sample(SUMMARY_DRAWS, seed=0)
+        return self._density().draws(SUMMARY_DRAWS, seed=0)
 
     def _row_summary(
         self, rows: Tensor, of: Callable[[RowSite, Tensor], Tensor]

@@ -5,23 +5,27 @@ learning-rate scale, which sets how fast that part of the guide learns beside th
 guides hold the stored numbers, so the scales must never change.
 """
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
-from torch.distributions import constraints
 
-from ..._inference.particles.metropolis import Whitening
+from ... import _checks as checks
 from ..._models.base import from_chain, joint_of
-from ..._models.nade import NADE, NADEModule
+from ..._models.module import internals
+from ..._models.nade import NADE, NADEModule, lines_of
 from ..._models.nade_chain import NADEChain
+from ..._models.residuals import Lines
 from ..._pyro_internals import module_name
 from ..._storage.upgrade import upgrade_guide
+from ..._tensors import constant, precise, take
 from ..._variables import Noise, Schema, Variable
 from . import store
 
@@ -34,41 +38,36 @@ FULL_RATE_COLUMNS = 16  # the steps of all the weights into a unit add up, so wi
 FULL_RATE_UNITS = 32  # columns or hidden units than this, each weight goes slower
 
 
-class RowDensity(NamedTuple):
-    """The distribution of a guide's row: a NADE over whitened rows."""
+class RowDensity(NADE):
+    """The distribution of a guide's row."""
 
-    nade: NADE
-    cholesky: Tensor | None  # (D, D), below the diagonal; None for no whitening
-
-    def whiten(self, rows: Tensor) -> Tensor:
-        """Rows (..., D) as the NADE sees them: real cells less their regression on earlier ones."""
-        if self.cholesky is None:
-            return rows
-        flat = rows.reshape(-1, rows.shape[-1]).T
-        white = torch.linalg.solve_triangular(self.cholesky, flat, upper=False, unitriangular=True)
-        return white.T.reshape(rows.shape)
-
-    def unwhiten(self, draws: Tensor) -> Tensor:
-        """The rows that the NADE's draws (..., D) stand for. The Jacobian is 1."""
-        return draws if self.cholesky is None else draws + draws @ self.cholesky.T
-
-    def sample(self, count: int, seed: int | None = None) -> Tensor:
-        """Rows (count, D). With a seed, the global random stream is left alone."""
-        return self.unwhiten(joint_of(self.nade).sample(torch.Size([count]), Noise(seed)))
+    def draws(self, count: int, seed: int) -> Tensor:
+        """Rows (count, D) that leave the global random stream alone."""
+        return joint_of(self).sample(torch.Size([count]), Noise(seed))
 
     def frozen(self) -> "RowDensity":
         """A copy that later training leaves as it is."""
-        (chain,) = joint_of(self.nade).map(lambda tensor, _: tensor.detach().clone()).chains
-        cholesky = None if self.cholesky is None else self.cholesky.clone()
-        return RowDensity(from_chain(NADE, chain), cholesky)
+        (chain,) = joint_of(self).map(lambda tensor, _: tensor.detach().clone()).chains
+        return from_chain(RowDensity, chain)
+
+
+class _RowNetwork(NADEModule):
+    """A module whose lines a guide can store: through the real columns, or none at all."""
+
+    has_lines = False
+
+    def _fit_lines(self, sources: Tensor) -> Lines | None:
+        schema = self._schema
+        is_real = constant(np.isin(schema.column_of_input, schema.real), sources)
+        return super()._fit_lines(sources * is_real) if self.has_lines else None
 
 
 class RowModule(PyroModule):
     """Calling it returns a ``NADE`` that learns each column's location and scale too.
 
-    The NADE draws whitened rows. Until ``fit_whitening``, those are the rows themselves. The module
-    owns its tensors. It copies those that are loaded into Pyro's store, and puts its own there when
-    it is trained or the store has none.
+    Those are the location and scale of the residuals from any lines, which ``adopt`` brings. The
+    module owns its tensors. It copies those that are loaded into Pyro's store, and puts its own
+    there when it is trained or the store has none.
 
     Args:
         variables: The type of each of the D columns.
@@ -87,19 +86,17 @@ class RowModule(PyroModule):
         self.column_lr_scale = min(1.0, FULL_RATE_COLUMNS / len(variables))
         self.unit_lr_scale = min(1.0, FULL_RATE_UNITS / hidden)
         self.hidden = hidden
-        start = self.new_module(rows)
-        stored = self._as_stored(start, START_WIDTH)
-        if start.direct_weight is not None:  # a NADE too large for those has no room for this
-            stored["cholesky"] = rows.new_zeros(len(variables), len(variables))
+        stored = self._as_stored(self.new_module(rows, lines=False), START_WIDTH)
         self.shapes = {name: tensor.shape for name, tensor in stored.items()}
         for name, tensor in stored.items():  # named as a PyroParam's would be
             self.register_parameter(f"{name}_unconstrained", nn.Parameter(tensor.detach().clone()))
         self._copied: dict[str, Tensor] = {}  # the loaded tensors that it has already seen
 
-    def new_module(self, rows: Tensor) -> NADEModule:
+    def new_module(self, rows: Tensor, *, lines: bool = True) -> NADEModule:
         """An ordinary module with this one's network, initialised from rows (N, D)."""
         with torch.device("cpu"):
-            module = NADEModule(self.variables, hidden=self.hidden, activation="sigmoid").to(rows)
+            module = _RowNetwork(self.variables, hidden=self.hidden, activation="sigmoid").to(rows)
+        module.has_lines = lines and module.direct_weight is not None
         module.initialize(rows)
         module.tails = None  # a guide has no parameter for them
         module.input_weight.data *= START_GAIN
@@ -112,23 +109,8 @@ class RowModule(PyroModule):
         for name, tensor in self._as_stored(module, 1.0).items():
             self._stored(name).copy_(tensor)
 
-    @torch.no_grad()
-    def fit_whitening(self, rows: Tensor) -> None:
-        """Make ``whiten`` take the correlations out of the free real columns of rows (N, D)."""
-        free = [k for k, v in enumerate(self.variables) if v.support is constraints.real]
-        if "cholesky" not in self.shapes or not free:
-            return
-        columns = torch.tensor(free, device="cpu")
-        factor = Whitening.of(rows.cpu().double()[:, None, columns]).factor[0]
-        # Entries within their noise are dropped: hundreds of columns have enough to cost nats.
-        noise = factor.diagonal()[:, None] / math.sqrt(len(rows))
-        is_clear = factor.abs() > math.sqrt(2 * math.log(len(free))) * noise
-        below = factor.new_zeros(self.shapes["cholesky"])
-        below[columns[:, None], columns] = (is_clear * factor / factor.diagonal()).tril(-1)
-        self._stored("cholesky").copy_(below)
-
     def forward(self) -> NADE:
-        return self.density().nade
+        return self.density()
 
     def density(self) -> RowDensity:
         """The distribution of the rows, with a ``pyro.param`` statement for each tensor."""
@@ -154,8 +136,9 @@ class RowModule(PyroModule):
             scale=unit * (STRETCH_LR_SCALE * stored["stretch"]).exp(),
             tails=None,
         )
-        cholesky = stored["cholesky"].detach() if "cholesky" in stored else None
-        return RowDensity(from_chain(NADE, chain), cholesky)
+        if "cholesky" in stored and checks.holds(stored["cholesky"].any()):
+            chain = _correlated(chain, stored["cholesky"].detach())
+        return from_chain(RowDensity, chain)
 
     def _synchronize(self, prefix: str) -> None:
         loaded = store.loaded(prefix)
@@ -175,16 +158,19 @@ class RowModule(PyroModule):
             )
 
     def _as_stored(self, module: NADEModule, width: float) -> dict[str, Tensor]:
+        loc, scale, cholesky = _of_residuals(module)
         stored = {
             # These two never train. They are random, so a saved parameter store must have them.
-            "start_loc": module.loc,
-            "start_scale": module.scale,
-            "shift": torch.zeros_like(module.loc),
-            "stretch": torch.full_like(module.scale, math.log(width) / STRETCH_LR_SCALE),
+            "start_loc": loc,
+            "start_scale": scale,
+            "shift": torch.zeros_like(loc),
+            "stretch": torch.full_like(scale, math.log(width) / STRETCH_LR_SCALE),
         }
         for name, lr_scale in self._lr_scales().items():
             if (weight := getattr(module, name)) is not None:  # a large NADE has no direct terms
                 stored[name] = weight / lr_scale
+        if module.direct_weight is not None:  # nor room for this
+            stored["cholesky"] = cholesky
         return stored
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -202,6 +188,35 @@ class RowModule(PyroModule):
 
     def _stored(self, name: str) -> Tensor:
         return getattr(self, f"{name}_unconstrained")
+
+
+def _correlated(residuals: NADEChain, cholesky: Tensor) -> NADEChain:
+    """The NADE of the rows ``e + cholesky @ e``, for ``residuals`` e. The diagonal is zero."""
+    schema = residuals.schema
+    scale = residuals.scale
+    chain = dataclasses.replace(residuals, loc=residuals.loc + cholesky @ residuals.loc)
+    by_column = -_inverse(cholesky) * scale / scale[:, None]
+    slopes = take(by_column, schema.column_of_input)
+    return Lines(torch.zeros_like(scale), slopes, torch.ones_like(scale)).around(chain)
+
+
+def _of_residuals(module: NADEModule) -> tuple[Tensor, Tensor, Tensor]:
+    """The reverse: the loc and scale of a module's residuals, and the ``cholesky`` of its rows."""
+    loc = module.loc
+    scale = module.scale
+    if (lines := lines_of(module)) is None:
+        return loc, scale, loc.new_zeros(len(loc), len(loc))
+    by_column = take(lines.slopes, internals(module).schema.input_start[:-1])
+    slopes = by_column * scale[:, None] / scale
+    return loc - slopes @ loc + scale * lines.intercept, scale * lines.spread, _inverse(-slopes)
+
+
+def _inverse(below: Tensor) -> Tensor:
+    """That of a triangular matrix with ones on its diagonal. Both are given by what is below it."""
+    matrix = precise(below)
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    inverse = torch.linalg.solve_triangular(matrix, identity, upper=False, unitriangular=True)
+    return inverse.tril(-1).to(below)
 
 
 def _output_lr_scales(variable: Variable) -> list[float]:

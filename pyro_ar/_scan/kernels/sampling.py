@@ -1,6 +1,7 @@
 """The sequential pass, which draws each unknown cell before it goes on."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._variables.variable import BERNOULLI
@@ -18,12 +19,22 @@ class SweepRows(NamedTuple):
     loc: Any  # (B, D)
     scale: Any  # (B, D)
     tails: Any  # (B, 2D), or (1, 0)
+    slopes: Any  # (I, D), or (I, 0) without a drift
+    offsets: Any  # (N, D) or (N, 0), which hold its intercepts and receive its other terms
     choice: Any  # (N, S)
     deviate: Any  # (N, S)
     x: Any  # (N, D), whose NaN cells are drawn
     out: Any  # (N, O), which holds the biases and receives the outputs
 
     def units(self, n: Value, column: Value) -> CellUnits:
+        """A cell's, once the earlier cells have been read."""
+        fixed = self.fixed_units(n, column)
+        loc = Mutable(fixed.loc)
+        with when(self.slopes.size > 0):
+            loc += self.offsets[n, column].to(DOUBLE)
+        return fixed._replace(loc=loc)
+
+    def fixed_units(self, n: Value, column: Value) -> CellUnits:
         knee = Mutable(math.inf, DOUBLE)
         reach = Mutable(0, DOUBLE)
         with when(self.tails.size > 0):
@@ -57,14 +68,24 @@ def sweep(
     def read(r: Value, n: Value, position: Value, later: Any) -> None:
         """Show a row one of its cells, for the outputs from ``later`` on."""
         column = plan.columns[position]
-        cell = Mutable(x[n, column])
-        if not only_binary:
-            with when(plan.scaled[position] > 0):
-                cell.set(rows.units(n, column).standardize(cell.to(DOUBLE)))
-        with when((cell != 0) | (plan.one_hot[position] > 0)):
-            slot, value = plan.active(position, cell)
+
+        def active(units_of: Any) -> Iterator[tuple[Value, Value]]:
+            """The cell's input in some units, unless that is zero."""
+            cell = Mutable(x[n, column])
+            if not only_binary:
+                with when(plan.scaled[position] > 0):
+                    cell.set(units_of(n, column).standardize(cell.to(DOUBLE)))
+            with when((cell != 0) | (plan.one_hot[position] > 0)):
+                yield plan.active(position, cell)
+
+        for slot, value in active(rows.units):
             tile.advance(r, slot, value)
             _add_direct(out.part(n), later, direct.part(plan.input_rows[slot]), value)
+        if not only_binary:
+            with when(rows.slopes.size > 0):
+                for slot, value in active(rows.fixed_units):
+                    slopes = rows.slopes.part(plan.input_rows[slot])
+                    _add_direct(rows.offsets.part(n), 0, slopes, value)
 
     low, high = task.share(x.shape[0], SET)
     for first in loop(low, high, step=TILE):

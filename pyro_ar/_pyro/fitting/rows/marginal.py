@@ -107,8 +107,7 @@ def fit_globals(row: RowModule | None, settling: Settling, progress: bool) -> Tr
     rows = _gaussian_rows(settling)
     chains = min(BUDGET // (SCORES * marginal.cost), CHAINS)
     if chains >= LEAST_CHAINS:
-        row.fit_whitening(rows)
-        row.adopt(row.new_module(row.density().whiten(rows)))
+        row.adopt(row.new_module(rows))
         rows = _chains(_Bridge(row.density().frozen(), marginal, row), chains)
     is_held = torch.arange(len(rows), device=rows.device) % HELD_OUT == 0
     training, held_out = (
@@ -150,7 +149,7 @@ class _Bridge(Target):
     def score(self, x: Tensor) -> ScoredPoints:
         valid = self.schema.contains(x[:, 0]).all(-1)
         points = x[:, 0].where(valid[:, None], self.marginal.point)
-        log_start = self.start.nade.log_prob(self.start.whiten(points)).where(valid, -math.inf)
+        log_start = self.start.log_prob(points).where(valid, -math.inf)
         return ScoredPoints(x, log_start[:, None], (self.marginal(points) - log_start)[:, None])
 
 
@@ -158,7 +157,7 @@ class _Bridge(Target):
 def _chains(bridge: _Bridge, count: int) -> Tensor:
     """Positions (count, SNAPSHOTS, G) in the posterior."""
     noise = Noise.private()
-    start = bridge.start.sample(count)[:, None]
+    start = bridge.start.sample((count,))[:, None]
     population = temper(bridge, start, noise, max_stages=STAGES, max_rounds=ROUNDS)
     snapshots = []
     for _ in range(SNAPSHOTS):
@@ -169,7 +168,6 @@ def _chains(bridge: _Bridge, count: int) -> Tensor:
 
 @torch.no_grad()
 def _draw(density: RowDensity, marginal: Marginal, count: int) -> Draws:
-    white = density.nade.sample((count,))
-    points = density.unwhiten(white)
-    log_weights = marginal(points) - density.nade.log_prob(white)
+    points = density.sample((count,))
+    log_weights = marginal(points) - density.log_prob(points)
     return Draws(marginal.sampler.model.layout.draws(points), log_weights.cpu().double())
