@@ -73,6 +73,20 @@ def two_epochs(data: Data) -> None:
     report("RNADE, default arguments, two epochs", fitted, data)
 
 
+def long_rnades(data: Data) -> None:
+    """A default RNADE for each of the eight ways to scan a square, in about ``SECONDS``."""
+
+    def fitted(train: Tensor, valid: Tensor) -> LogProb:
+        square = torch.arange(64).reshape(8, 8)
+        scans = [side.rot90(turns).flatten() for side in (square, square.T) for turns in range(4)]
+        members = [ar.RNADEModule(PIXELS, order=scan[scan < PIXELS]) for scan in scans]
+        for member in members:
+            ar.fit(member, train, validation=valid[:10_000], epochs=3, progress=False)
+        return ar.Ensemble([member() for member in members]).log_prob
+
+    report("Eight RNADEs", fitted, data)
+
+
 def long_maf(data: Data) -> None:
     report("MAF", lambda train, _: train_flow(maf(), train, SECONDS), data)
 
@@ -84,4 +98,4 @@ def long_spline_flow(data: Data) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    main(__doc__, gaussian, two_epochs, long_maf, long_spline_flow)
+    main(__doc__, gaussian, two_epochs, long_rnades, long_maf, long_spline_flow)
