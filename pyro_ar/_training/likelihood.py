@@ -1,6 +1,7 @@
 """A module's likelihood of some rows, as the weights, batches and losses that the loop takes."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,9 +29,7 @@ REMEMBERED = 2**27  # numbers, of the rows' last completions or of their plans: 
 # Nats by which a column's later weights may trail its best, and still be kept. The score is that of
 # single members, and their mean gains from training a little longer (Sollich and Krogh, 1996).
 SLACK = 0.01
-# And for a single network, nats over all the held-out rows. So few may be chance, while the later
-# weights have learned what those rows are too few to show.
-CHANCE = 2.0
+AHEAD = 4  # epochs of few rows that are prepared at once, in little more than the time of one
 
 
 class Task(NamedTuple):
@@ -54,17 +53,25 @@ class Likelihood:
         self.rows_in_an_epoch = task.train.count * settings.repeats
         self.count = task.train.effective_count * objective.members  # which divides the penalties
         self.weights = weights_of(objective, settings, self.count)
-        self.slack = 0.0
-        if by_column(objective) and task.valid is not None:
-            self.slack = SLACK if objective.members > 1 else CHANCE / task.valid.count
+        self.slack = SLACK if objective.members > 1 and by_column(objective) else 0.0
         # Each rank draws its own particles, and all shuffle alike.
         self.own_noise = Noise(task.noise.next_seed() + task.group.rank)
         self.sums = task.group.parallel(TrainingSums(task, self.own_noise))
         self.validator = Validator(objective, task.robust_loss)
+        self.waiting: deque[Batch] = deque()
 
     def batches(self) -> Iterator[Batch]:
+        has_few_rows = self.settings.repeats > 1 and self.task.train.index is not None
+        if not (has_few_rows and by_column(self.task.objective)):
+            return self._prepared(self.settings.repeats)
+        steps = math.ceil(self.rows_in_an_epoch / self.settings.batch_size)
+        while len(self.waiting) < steps:
+            self.waiting.extend(self._prepared(AHEAD * self.settings.repeats))
+        return (self.waiting.popleft() for _ in range(steps))
+
+    def _prepared(self, repeats: int) -> Iterator[Batch]:
         objective, train, _, group, noise, _ = self.task
-        shuffled = train.shuffled(self.settings.batch_size, self.settings.repeats, group, noise)
+        shuffled = train.shuffled(self.settings.batch_size, repeats, group, noise)
         batch = None
         for batch in objective.prepared(shuffled, self.own_noise, held_out=False):
             yield batch

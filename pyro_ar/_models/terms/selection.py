@@ -14,7 +14,8 @@ from .table import LIMIT, NUMBER
 
 MAX_TERMS = 4  # of one response: what is richer than that, a network learns well
 MAX_FACTORS = 24  # of one regression, whose cost is their square
-LEAST_ROWS = 20  # for each of those, and for each of the 9 coefficients of a further term
+LEAST_ROWS = 20  # for each of those
+ROWS_PER_TERM = 9 * LEAST_ROWS  # and so for each of its coefficients
 
 
 class Selected(NamedTuple):
@@ -104,23 +105,24 @@ def of_number(y: np.ndarray, deviation: np.ndarray | None, factors: Factors) -> 
 def _selected(fit: Fit, factors: Factors) -> Iterator[Selected]:
     """A significant product brings a term, and so does a factor on which the spread depends."""
     values = factors.values.clip(-LIMIT, LIMIT)
-    centred, main_effects = _centred(values), factors.main_effects
+    centred = _centred(values)
+    main_effects = factors.main_effects
     ones = main_effects[:, :1]
     columns, codes = factors.names
-    pairs = np.triu((columns[:, None] != columns) | (codes == NUMBER))
+    pairs = np.triu((columns[:, None] != columns) | (codes == NUMBER))  # a number has a square
     singles = np.full((len(columns), 1), fit.deviation is not None)
-    for _ in range(np.clip(len(values) // (9 * LEAST_ROWS), 1, MAX_TERMS)):
+    for _ in range(np.clip(len(values) // ROWS_PER_TERM, 1, MAX_TERMS)):
         if pair := fit.mean.clearest(centred, centred, pairs, main_effects, factors.design_effect):
             pairs[pair] = False
-            ways = [(a, b, values[:, a]) for a, b in sorted({pair, pair[::-1]})]
+            ways = {(a, b): fit.extended(values[:, a], values[:, b]) for a, b in (pair, pair[::-1])}
         elif singles.any() and (
             single := fit.spread.clearest(centred, ones, singles, ones, factors.design_effect)
         ):
-            ways = [(single[0], single[0], None)]
+            b, _ = single
+            ways = {(b, b): fit.extended(None, values[:, b])}
         else:
             return
-        tried = [(*fit.extended(regressor, values[:, b]), a, b) for a, b, regressor in ways]
-        fit, quadratics, a, b = min(tried, key=lambda way: way[0].loss)
+        (a, b), (fit, quadratics) = min(ways.items(), key=lambda way: way[1][0].loss)
         singles[b] = False
         yield Selected(factors.names[:, a], factors.names[:, b], quadratics)
 

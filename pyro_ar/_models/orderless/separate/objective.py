@@ -26,8 +26,9 @@ from .chain import SeparateChain
 from .rows import rows_of
 
 GROUP_LASSO = 0.018  # over the root of the rows, for each row; more shrinks real effects too
+AMPLE_ROWS = 20_000  # beyond which it grows no more, since a rare group has no more rows to resist
 FEWEST_STEPS = 300
-MOST_DRAWN = 1_280_000  # rows, over all the steps
+MOST_STEPS = 2500
 
 
 class Examples(NamedTuple):
@@ -97,11 +98,10 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
 
         Noise is what limits a long descent, so its rate falls with the root of its steps.
         """
-        batch_size = 256 if rows < 8000 else 512  # which costs less a row
-        drawn = min(FEWEST_STEPS * 256 * max(rows / 1000, 1) ** 0.75, MOST_DRAWN)
-        steps = drawn / batch_size * min(64 / len(self.reader().schema), 1)
+        growth = math.sqrt(max(rows / 1000, 1))
+        steps = min(FEWEST_STEPS * growth, MOST_STEPS) * min(64 / len(self.reader().schema), 1)
         return Defaults(
-            batch_size=batch_size,
+            batch_size=min(round(160 * growth), 512),
             lr=self.lr * math.sqrt(min(FEWEST_STEPS / steps, 1)),
             l1=(0.0,),
             max_epochs=MAX_EPOCHS,
@@ -119,7 +119,8 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
         groups = constant(wiring.groups, weight).expand_as(squares)
         shape = *squares.shape[:-1], wiring.read.shape[-1] + 1
         totals = squares.new_full(shape, 1e-12).scatter_add(-1, groups, squares)  # a finite slope
-        return -GROUP_LASSO * math.sqrt(rows / self.members) * totals[..., :-1].sqrt().sum()
+        strength = GROUP_LASSO * math.sqrt(min(rows / self.members, AMPLE_ROWS))
+        return -strength * totals[..., :-1].sqrt().sum()
 
     def columns_of_parameters(self) -> dict[nn.Parameter, Tensor]:
         """After the axis of members comes that of the networks, except in the output layer."""
