@@ -60,7 +60,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
     spread = _spread(cells)
     listed = bounds is None and _is_complete(tally, rounding.step)
     low, high = values[0], values[-1]
-    widest = _widened(low, high, bounds, rounding, spread) if bounds else (low, high)
+    first, last = _widened(low, high, bounds or (low, high), rounding, spread)
     excess = _excess(tally, listed, rounding.step)
     spikes = np.argsort(-excess, kind="stable")[: min(np.count_nonzero(excess), MAX_SPIKES)]
     rest = tally.counts.astype(float)
@@ -79,7 +79,7 @@ def infer_quantised(cells: np.ndarray, bounds: tuple[float, float] | None = None
     unit = 1.0
     has_density = not listed and bool(rounding.digits or not rounding.step)
     if len(spikes):
-        has_density = not listed and count_of_steps(*widest, rounding.step) > MAX_LISTED
+        has_density = not listed and count_of_steps(first, last, rounding.step) > MAX_LISTED
         unit = deviation if has_density else 1.0
     width = rounding.step / unit if has_density and rounding.step else 1.0
     widths = np.full(len(values), width)
