@@ -28,9 +28,8 @@ FADE = 4  # the power by which a component's weight falls below the least that c
 MOST_FADED = 9.0  # nats, which is all that a cell that such a component explains can lose
 SUMMED = 256  # the most values over which moments are summed, rather than integrated
 NODES = 33  # for each component, where they are integrated
-# Gauss and Hermite's nodes and weights, for a tail beyond the values that are summed.
-TAIL_RULE = np.array(np.polynomial.hermite_e.hermegauss(7))
-WIDENING = 32  # of a search's margin around the observed range, each time that it falls short
+NEGLIGIBLE = 1e-3  # the mass beyond the summed values that may count as if it lay on their ends
+WIDENING = 8  # of a search's margin around the observed range, each time that it falls short
 
 
 class Parameters(NamedTuple):
@@ -72,9 +71,9 @@ class Parameters(NamedTuple):
         """The log of each uncut component's mass (2, K, ...) in an interval."""
         return LOGISTIC.log_mass(in_logits(self.components.measure(interval), self.taper))
 
-    def within(self, interval: Interval) -> CutComponents:
-        """The components (2, K, ...), cut to an interval."""
-        return CutComponents.of(*self.components[1:], self.taper, interval)
+    def cut(self) -> CutComponents:
+        """The components (2, K, ...), cut to the range."""
+        return CutComponents.of(*self.components[1:], self.taper, self.whole)
 
     def truncated(self, training: bool = False) -> "Parameters":
         """With each component's weight divided by its mass within the range, as masses need.
@@ -108,14 +107,6 @@ class Restricted(NamedTuple):
     log_masses: Tensor  # (P + 2K, ...)
     first: Tensor  # the lowest value in the range
     last: Tensor
-
-
-class Pieces(NamedTuple):
-    """Some parts (J, ...) of a mixture, as its moments need them."""
-
-    weights: Tensor
-    means: Tensor
-    variances: Tensor
 
 
 class QuantisedMixture(Conditional):
@@ -205,7 +196,7 @@ class QuantisedMixture(Conditional):
     @torch.no_grad()
     def icdf(self, q: Tensor) -> Tensor:
         q = torch.broadcast_tensors(q.to(self.grid.low.dtype), self.like)[0]
-        cumulative = self._cumulative(*self.parameters(q.dim() + 1))
+        cumulative = self._cumulative(q.dim())
         tries = AT_ONCE // max(q.numel() * self.outputs.shape[-2], 1)
         x = self.search(lambda x: cumulative(x.reshape(-1, *q.shape)) >= q, q, tries)
         low, high = self.variable.ends
@@ -217,11 +208,10 @@ class QuantisedMixture(Conditional):
             nearest = self.grid.nearest
             return nearest(super().search(lambda x: reaches(nearest(x)), like, tries))
 
-        usual = self.variable.usual_places
         end = int(self.variable.count) - 1
-        margin = len(usual) // 2 + 1
+        margin = len(self.variable.usual_places) // 2 + 1
         while True:
-            first, last = max(usual[0] - margin, 0), min(usual[-1] + margin, end)
+            first, last = self._around_observed(margin)
             before = torch.full_like(like, first - 1, dtype=torch.long)
             bits = (last - first).bit_length()
             places = last_short(lambda k: reaches(self.grid.numbered(k)), before, bits, tries) + 1
@@ -230,85 +220,80 @@ class QuantisedMixture(Conditional):
             margin *= WIDENING
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        like = widened(self.like)
-        points, parts = self.parameters(like.dim() + 1)  # with an axis for values or intervals
-        on_points = points[:, 0].nan_to_num()
-        pieces = [Pieces(parts.point_weights[:, 0].exp(), on_points, torch.zeros_like(on_points))]
-        if self.variable.rounded and len(self.variable.usual_places) <= SUMMED:
-            pieces += [self._summed(parts, like), *self._tails(parts, like)]
-        else:
-            weights = parts.components.log_weights.flatten(0, 2).exp()
-            rule = quadrature(NODES, like.new_zeros(()))
-            pieces.append(Pieces(weights, *self._integrated(parts, parts.whole, rule, like)))
-        weights, means, variances = (
-            torch.cat([own.expand(-1, *like.shape) for own in part])
-            for part in zip(*pieces, strict=True)
-        )
-        mean, variance = pooled(weights, means, variances)
+        """Summed over few values, and otherwise integrated, as in a row that lies beyond those."""
+        if not self.variable.rounded or len(self.variable.usual_places) > SUMMED:
+            mean, variance = self._integrated_moments(NODES)
+            return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
+        mean, variance, beyond = self._summed_moments()
+        if (rows := beyond > NEGLIGIBLE).any():
+            outputs = self.outputs.expand(*rows.shape, -1, -1)[rows]
+            units = self.units.map(lambda part: part.expand_as(rows)[rows])
+            far = QuantisedMixture(self.variable, self.statistics, outputs, units)
+            far_mean, far_variance = far._integrated_moments(2 * NODES)  # for coarse steps
+            mean = mean.masked_scatter(rows, far_mean)
+            variance = variance.masked_scatter(rows, far_variance)
         return mean.to(self.outputs.dtype), variance.to(self.outputs.dtype)
 
-    def _cumulative(self, points: Tensor, parts: Parameters) -> Callable[[Tensor], Tensor]:
+    def _cumulative(self, dims: int) -> Callable[[Tensor], Tensor]:
         """The CDF at some of the variable's values (V, ...), for many calls.
 
         Unlike ``log_mass_between`` it is exact only to about the precision of a number near 1.
         """
+        points, parts = self.parameters(dims + 1)
         point_masses = parts.point_weights.exp()
-        cut = parts.within(parts.whole)
+        cut = parts.cut()
+        linear, ranked = (CutComponents(*(part[scale] for part in cut)) for scale in range(2))
         gains = parts.components.log_weights.exp() / cut.rise
         at_the_start = (gains * cut.start).sum([0, 1])
 
         def cumulative(values: Tensor) -> Tensor:
             end = self.grid.bins(values)[1]
-            ends = torch.broadcast_tensors(self.units.standardize(end), self.statistics.rank(end))
-            total = (gains * cut.sigmoid(torch.stack(ends).unsqueeze(1))).sum([0, 1])
+            total = (gains[0] * linear.sigmoid(self.units.standardize(end), tapered=False)).sum(0)
+            total = total + (gains[1] * ranked.sigmoid(self.statistics.rank(end))).sum(0)
             if len(points):
                 total = total + (point_masses * (points <= values)).sum(0)
             return (total - at_the_start).clamp(0, 1)
 
         return cumulative
 
-    def _summed(self, parts: Parameters, like: Tensor) -> Pieces:
-        """The components' mass on each value of the observed range."""
-        usual = self.variable.usual_places
-        places = torch.arange(max(usual.start - 1, 0), usual.stop, device=like.device)
+    def _summed_moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Over the values in and near the observed range. Also the mass beyond those."""
+        like = widened(self.like)
+        first, last = self._around_observed(len(self.variable.usual_places) // 4 + 1)
+        places = torch.arange(max(first - 1, 0), last + 1, device=like.device)
         values = self.grid.numbered(places).reshape(-1, *[1] * like.dim())
-        cumulative = self._cumulative(values[:0], parts)  # without the points
+        cumulative = self._cumulative(like.dim())
         size = chunk_size(like.numel() * self.outputs.shape[-2:].numel())
-        levels = torch.cat([torch.zeros_like(like)[None], *map(cumulative, values.split(size))])
-        masses = levels.diff(dim=0).clamp(min=0)[-len(usual) :]
-        return Pieces(masses, values[-len(usual) :], torch.zeros_like(masses))
+        levels = torch.cat([cumulative(block) for block in values.split(size)])
+        zeros = torch.zeros_like(levels[:1])
+        masses = torch.cat([zeros, levels[:-1], zeros + 1]).diff(dim=0)
+        beyond = 1 - levels[-1] + levels[0] * (first > 0)
+        return *pooled(masses.clamp(min=0), values, 0.0), beyond
 
-    def _tails(self, parts: Parameters, like: Tensor) -> list[Pieces]:
-        """The components' mass beyond the ends of the observed range, if there is room."""
-        usual = self.variable.usual_places
-        beyond = range(usual.start), range(usual.stop, int(self.variable.count))
-        if not (places := [(tail[0], tail[-1]) for tail in beyond if tail]):
-            return []
-        ends = self.grid.numbered(torch.tensor(places, device=like.device).T)
-        span = self.statistics.span(*ends.reshape(2, -1, *[1] * like.dim()))
-        interval = span.on_both_scales(self.units, like.dtype)
-        weights = (parts.truncated().components.log_weights + parts.shares(interval)).exp()
-        scores, shares = constant(TAIL_RULE, like)
-        rule = torch.special.ndtr(scores), shares / shares.sum()
-        return [Pieces(weights.flatten(0, 2), *self._integrated(parts, interval, rule, like))]
-
-    def _integrated(
-        self, parts: Parameters, interval: Interval, rule: tuple[Tensor, Tensor], like: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Each component's mean and variance (2KT, ...) in T intervals, over its quantiles."""
-        cut = [part.flatten(1, 2) for part in torch.broadcast_tensors(*parts.within(interval))]
-        levels, shares = rule
-        means, variances = [], []
-        size = chunk_size(len(levels) * like.numel())
-        for ranked in range(2):
-            for some in zip(*(part[ranked].split(size) for part in cut), strict=True):
+    def _integrated_moments(self, nodes: int) -> tuple[Tensor, Tensor]:
+        """By the trapezoid rule over each component's quantiles."""
+        like = widened(self.like)
+        points, parts = self.parameters(like.dim())
+        cut = parts.cut()
+        levels, shares = quadrature(nodes, like.new_zeros(()))
+        means = [points.nan_to_num().expand(-1, *like.shape)]
+        variances = [torch.zeros_like(means[0])]
+        size = chunk_size(nodes * like.numel())
+        for ranked in (False, True):
+            for some in zip(*(part[int(ranked)].split(size) for part in cut), strict=True):
                 # The nodes come last, since a search is faster through ascending numbers.
-                z = CutComponents(*(part.unsqueeze(-1) for part in some)).quantile(levels)
+                z = CutComponents(*(part.unsqueeze(-1) for part in some)).quantile(levels, ranked)
                 x = self.statistics.unrank(z) if ranked else self.units.unsqueeze(-1).restore(z)
                 values = self.grid.nearest(x)
                 means.append(values @ shares)
                 variances.append((values - means[-1].unsqueeze(-1)).square() @ shares)
-        return torch.cat(means), torch.cat(variances)
+        weights = torch.cat([parts.point_weights, parts.components.log_weights.flatten(0, 1)]).exp()
+        return pooled(weights, torch.cat(means), torch.cat(variances))
+
+    def _around_observed(self, margin: int) -> tuple[int, int]:
+        """The first and the last place within so many of the observed values."""
+        usual = self.variable.usual_places
+        return max(usual[0] - margin, 0), min(usual[-1] + margin, int(self.variable.count) - 1)
 
     def _draw_in_range(self, uniforms: Uniforms, region: Region | None) -> Tensor:
         choice = torch.broadcast_tensors(uniforms.choice, self.like)[0]

@@ -43,9 +43,8 @@ class Landmarks(NamedTuple):
 
         A mode that is wider than the prediction would only blur it, and so loses its weight.
         """
-        value, width, centre, deviation = constant(self.numbers, loc)[
-            ..., *[None] * (loc.dim() - 1)
-        ]
+        numbers = constant(self.numbers, loc)[..., *[None] * (loc.dim() - 1)]
+        value, width, centre, deviation = numbers
         blurred = scale.hypot(width)
         log_ratio = _log_density(value, loc, blurred) - _log_density(value, centre, deviation)
         return log_ratio + BLURRING * (scale / blurred).log()

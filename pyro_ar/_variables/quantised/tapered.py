@@ -25,7 +25,7 @@ def to_logits(u: Tensor, taper: Tensor) -> Tensor:
 
 def from_logits(logits: Tensor, taper: Tensor) -> Tensor:
     """The inverse of ``to_logits``."""
-    return logits * (0.5 + (0.25 + taper * logits * logits).sqrt()).rsqrt()
+    return logits * (0.5 + _gain(logits, 4 * taper) / 2).rsqrt()
 
 
 def in_logits(interval: Interval, taper: Tensor) -> Interval:
@@ -38,7 +38,7 @@ def in_logits(interval: Interval, taper: Tensor) -> Interval:
 
 
 def _gain(u: Tensor, taper: Tensor) -> Tensor:
-    return (1 + taper * u.square()).sqrt()
+    return u.new_ones(()).addcmul(taper * u, u).sqrt_()
 
 
 class CutComponents(NamedTuple):
@@ -69,11 +69,15 @@ class CutComponents(NamedTuple):
         rise = rise.where(rise != 0, torch.finfo(rise.dtype).eps)
         return cls(rate, -rate * location, taper.expand_as(rate), lift, start, rise)
 
-    def sigmoid(self, z: Tensor) -> Tensor:
-        """The CDF at ``z`` is this less ``start``, over ``rise``."""
-        return (to_logits(self.shift.addcmul(self.rate, z), self.taper) + self.lift).sigmoid()
+    def sigmoid(self, z: Tensor, tapered: bool = True) -> Tensor:
+        """The CDF at ``z`` is this less ``start``, over ``rise``. A taper of 0 may be skipped."""
+        if not tapered:
+            return (self.shift + self.lift).addcmul(self.rate, z).sigmoid_()
+        u = self.shift.addcmul(self.rate, z)
+        return self.lift.addcmul(u, _gain(u, self.taper)).sigmoid_()
 
-    def quantile(self, q: Tensor) -> Tensor:
+    def quantile(self, q: Tensor, tapered: bool = True) -> Tensor:
         info = torch.finfo(q.dtype)
         level = self.start.addcmul(self.rise, q).clamp(info.tiny, 1 - info.eps / 2)
-        return (from_logits(level.logit() - self.lift, self.taper) - self.shift) / self.rate
+        logits = level.logit() - self.lift
+        return ((from_logits(logits, self.taper) if tapered else logits) - self.shift) / self.rate
