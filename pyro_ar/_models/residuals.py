@@ -20,6 +20,7 @@ from .._variables import Schema, Units
 from . import start
 from .nade_chain import NADEChain
 
+MAX_CELLS = 2**24  # that the lines are fitted to
 JITTER = 1e-12  # a variance, with which copies and one-hot inputs have a Cholesky factor
 LEAST_SPREAD = 1e4  # rounding errors, so that the floor on a component's scale stays above them
 LEAST_GAIN = 0.05  # nats, for which a line is worth its time
@@ -82,7 +83,10 @@ def fit_lines(schema: Schema, units: Units, sources: Tensor) -> Lines | None:
     columns = schema.real
     if units.tails is not None:
         columns = columns[units.tails[:, 0].isinf().cpu().numpy()[columns]]
-    if not len(columns) or len(sources) < start.ROWS_PER_REGRESSOR * width:
+    if not len(columns):
+        return None
+    sources = thinned(sources, MAX_CELLS // width + 1)
+    if len(sources) < start.ROWS_PER_REGRESSOR * width:
         return None
     rows = _filled(sources.cpu().double())
     rows = rows[~rows.isnan().any(-1)]

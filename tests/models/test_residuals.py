@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import pyro_ar as ar
 from pyro_ar._models.base import joint_of
 from pyro_ar._models.nade import lines_of
+from pyro_ar._pyro.guides.row import RowModule
 from pyro_ar._variables import Noise
 
 from ..samples import randomize
@@ -17,7 +18,7 @@ REAL = ar.Real(components=2)
 ORDER = [3, 1, 4, 0, 2]
 
 
-def mixed(last=REAL):
+def mixed(last=REAL, rows=6):
     """A module with random weights whose columns 0 and 2 have lines, with rows and contexts."""
     variables = [REAL, ar.Nominal(3), last, REAL, ar.Integer(components=2)]
     module = ar.NADEModule(variables, hidden=5, order=ORDER, context_features=2).double()
@@ -30,7 +31,7 @@ def mixed(last=REAL):
     module.initialize(x, context=context)
     assert (module.line_spread[[0, 2]] < 0.5).all()
     module.loc[2] += 1.7  # towards any bound
-    return randomize(module, 0.3), x[:6], context[:6]
+    return randomize(module, 0.3), x[:rows], context[:rows]
 
 
 def test_rows_score_as_their_residuals_do_under_the_plain_network(path):
@@ -140,3 +141,20 @@ def test_a_state_dict_brings_its_lines_or_takes_them_off():
     assert lines_of(other) is None
     with pytest.raises(RuntimeError, match=r"Missing.*line_spread"):
         other.load_state_dict({k: v for k, v in module.state_dict().items() if k != "line_spread"})
+
+
+def test_a_guides_lines_are_those_of_its_module_and_of_its_stored_factor():
+    _, x, _ = mixed(rows=400)
+    row = RowModule([REAL, ar.Nominal(3), REAL, REAL, ar.Integer(components=2)], x, hidden=4)
+    module = randomize(row.new_module(x), 0.3)
+    assert module.line_spread[2] < 1
+    row.adopt(module)
+    assert_close(row().log_prob(x), module().log_prob(x))
+
+    row.shift_unconstrained.data.normal_()
+    row.stretch_unconstrained.data.normal_(std=0.1)
+    found = row().log_prob(x)
+    factor = torch.eye(5) + row.cholesky_unconstrained.data
+    residuals = torch.linalg.solve_triangular(factor, x.T, upper=False).T
+    row.cholesky_unconstrained.data.zero_()
+    assert_close(found, row().log_prob(residuals))
