@@ -143,8 +143,8 @@ class NADEModule(NADEWeights):
             leading dimensions become the ``batch_shape``.
         order: ``order[k]`` is the column generated k-th. The default is the identity.
         activation: ``"sigmoid"`` or ``"relu"``.
-        direct: Whether to add linear terms to the outputs. The default is to add them unless
-            they would take more than 2**22 weights.
+        direct: Whether to add learned linear terms to the outputs. The default is to add them
+            unless they would take more than 2**22 weights.
 
     Examples:
         >>> module = ar.NADEModule([ar.Binary(), ar.Nominal(4), ar.Real()], context_features=2)

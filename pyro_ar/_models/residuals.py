@@ -100,16 +100,13 @@ def fit_lines(schema: Schema, units: Units, sources: Tensor) -> Lines | None:
     helps = _entropy(left, rounding) < _entropy(rows[:, own], rounding) - LEAST_GAIN
     if not helps.any():
         return None
-    found = Lines(
-        intercept=left.mean(0),
-        slopes=slopes,
-        spread=left.std(0).maximum(LEAST_SPREAD * rounding).clamp(max=1),
-    )
-    lines = Lines(
-        rows.new_zeros(len(schema)), rows.new_zeros(len(schema), width), rows.new_ones(len(schema))
-    )
-    for whole, part in zip(lines, found, strict=True):
-        whole[columns[helps.numpy()]] = part[helps]
+    spread = left.std(0).maximum(LEAST_SPREAD * rounding).clamp(max=1)
+    chosen = columns[helps.numpy()]
+    blank = rows.new_zeros(len(schema))
+    lines = Lines(blank, rows.new_zeros(len(schema), width), torch.ones_like(blank))
+    lines.intercept[chosen] = left.mean(0)[helps]
+    lines.slopes[chosen] = slopes[helps]
+    lines.spread[chosen] = spread[helps]
     return Lines(*(tensor.to(sources) for tensor in lines))
 
 

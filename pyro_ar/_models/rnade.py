@@ -89,7 +89,7 @@ class RNADEModule(NADEModule):
         context_features: As for ``NADEModule``, like the options after it.
         order: ``order[k]`` is the column generated k-th.
         activation: ``"sigmoid"`` or ``"relu"``.
-        direct: Whether to add linear terms to the outputs.
+        direct: Whether to add learned linear terms to the outputs.
 
     Examples:
         >>> module = ar.RNADEModule(2, components=3)

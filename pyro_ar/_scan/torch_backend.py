@@ -86,7 +86,7 @@ class TorchBackend(Backend):
             state = state + linear(inputs, layer.input_weight.narrow(-2, first, variable.inputs))
             if direct.shape[-1]:
                 biases = biases + linear(inputs, direct.narrow(-2, first, variable.inputs))
-            if slopes is not None:
+            if offsets is not None and slopes is not None:
                 plain = variable.encode(fixed.standardize(cells[column]))
                 offsets = offsets + linear(plain, slopes.narrow(-2, first, variable.inputs))
         return torch.stack(cells, -1), torch.cat(results, -1)
