@@ -10,7 +10,7 @@ from torch import Tensor
 from .._scan import scan, score, sweep
 from .._scan.backend import ACTIVATIONS, Drift, Layer, Shift, Steps, scores_in_units
 from .._tensors import constant, linear, take
-from .._variables import Schema, Uniforms, Units
+from .._variables import Noise, Schema, Uniforms, Units
 from .._variables.row import Outputs
 from .._variables.units import UNSCALED
 from .chain import Chain, Swept
@@ -70,17 +70,14 @@ class NADEChain(Chain):
         return terms - units.stretch(x).log() if self.schema.any_scaled else terms
 
     def sweep(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> Swept:
-        schema = self.schema
-        span = schema.span(start, stop)
-        direct = self.input_weight.new_zeros(schema.inputs, 0)
-        if self.direct_weight is not None:
-            direct = take(self.direct_weight, span.outputs, -2).mT
-        bias = take(self.output_bias, span.outputs)
-        units, drift = self._units_of_sweep()
-        steps = Steps(start, stop, bias, direct, units, uniforms, drift)
-        x, outputs = sweep(schema, self.activation, self._layer, x, steps)
-        own_units = self._units_in(x).columns(span.columns) if span.schema.any_scaled else UNSCALED
-        return Swept(x, Outputs(span.schema, outputs, own_units))
+        span = self.schema.span(start, stop)
+        x, outputs = self._draw(x, start, stop, uniforms)
+        units = self._units_in(x).columns(span.columns) if span.schema.any_scaled else UNSCALED
+        return Swept(x, Outputs(span.schema, outputs, units))
+
+    def complete(self, x: Tensor, noise: Noise) -> Tensor:
+        """It spares the conditionals, whose units may take a pass over the rows."""
+        return self._draw(x, 0, len(self.schema), self.schema.uniforms(x, noise))[0]
 
     def hidden(self, x: Tensor) -> Tensor:
         """The hidden units (..., H) that predict the last variable of rows (..., D)."""
@@ -121,6 +118,17 @@ class NADEChain(Chain):
     @property
     def _shift(self) -> Shift:
         return Shift(self.output_bias, self.direct_weight)
+
+    def _draw(self, x: Tensor, start: int, stop: int, uniforms: Uniforms) -> tuple[Tensor, Tensor]:
+        """The rows of a sweep, and the outputs of its positions."""
+        schema = self.schema
+        outputs = schema.span(start, stop).outputs
+        direct = self.input_weight.new_zeros(schema.inputs, 0)
+        if self.direct_weight is not None:
+            direct = take(self.direct_weight, outputs, -2).mT
+        units, drift = self._units_of_sweep()
+        steps = Steps(start, stop, take(self.output_bias, outputs), direct, units, uniforms, drift)
+        return sweep(schema, self.activation, self._layer, x, steps)
 
     def _standardized(self, x: Tensor) -> tuple[Tensor, Units]:
         if not self.schema.any_scaled:
