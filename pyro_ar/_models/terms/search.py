@@ -67,11 +67,10 @@ def find_terms(
                 mean, deviation = (part[:, column].cpu().double().numpy() for part in gaussian)
             usable = ~np.isnan(y) & ~_on_spike(schema.variables[column], x[:, column])
             found = _of_numbers(y, usable, mean, deviation, factors)
+        variance = 0 if deviation is None else deviation.min() ** 2
         for code, term in found:
             table.append([(column, code), term.first, term.second])
-            weights.append(
-                [*term.quadratics.flat, 0 if deviation is None else deviation.min() ** 2]
-            )
+            weights.append([*term.quadratics.flat, variance])
     by_term = np.array(table, np.int64).reshape(-1, 3, 2)
     by_weight = x.new_tensor(weights).reshape(-1, WEIGHTS).T.contiguous()
     return Terms(TermTable(*by_term.transpose(1, 2, 0).copy()), by_weight)

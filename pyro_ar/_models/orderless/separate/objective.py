@@ -172,16 +172,16 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
 
     @torch.no_grad()
     def calibrate(self, held_out: Batch, noise: Noise) -> None:
-        chain = self.reader()
-        if not len(quantised_columns(chain.schema).columns):
+        chain = self._chain(held_out)
+        bias = self.module.get_parameter("output_bias")
+        if not (bias.requires_grad and len(quantised_columns(chain.schema).columns)):
             return
         x = held_out.cells.known
         held = x.new_ones(len(x), self.members) if held_out.members is None else held_out.members
         if held_out.weight is not None:
             held = held * held_out.weight[:, None]
-        most = chunk_size(chain.width)
-        added = widenings(chain, thinned(x, most), thinned(held, most), noise)
-        self.module.get_parameter("output_bias").add_(added)
+        rows = thinned(torch.arange(len(x), device=x.device), chunk_size(chain.width))
+        bias.add_(widenings(chain.select(x.shape[:1], rows), x[rows], held[rows], noise))
 
     def _for_steps(self, chain: SeparateChain, batches: list[Batch], noise: Noise) -> list[Batch]:
         """The batches with their examples. Those of one kind are worked out together."""
