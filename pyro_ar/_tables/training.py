@@ -10,12 +10,12 @@ import torch
 from .._models.module import AutoregressiveModule, internals
 from .._models.orderless import MAX_SEPARATE, OrderlessNADEModule
 from .._models.parameters import drawing_from
-from .._models.retyped import retyped
+from .._models.strays import without_strays
 from .._networks.module import BayesianNetworkModule
 from .._search.learn import search_edges
 from .._training.fit import train
 from .._variables import Noise
-from .._variables.quantised import with_copy_sources, with_least_weight
+from .._variables.quantised import with_copy_sources
 from .columns.keys import Keys
 from .reading.frames import keyed_by_column
 from .reading.layout import Layout
@@ -101,7 +101,7 @@ class Training:
         self._finish(module)
 
     def _finish(self, module: AutoregressiveModule) -> None:
-        self.keep(retyped(module.double(), lambda own: with_least_weight(own, len(self.x))))
+        self.keep(without_strays(module.double(), torch.from_numpy(self.x)))
 
     def _named(self, edge: Any) -> Any:
         if not isinstance(edge, tuple | list):

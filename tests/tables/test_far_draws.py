@@ -24,6 +24,14 @@ def test_a_few_far_draws_do_not_set_the_deviation_of_a_skewed_amount(rng):
     assert found == pytest.approx(spend[k == 0].std(), rel=0.3)
 
 
+@pytest.mark.slow
+def test_a_rule_that_a_few_rows_break_is_broken_in_a_few_draws(rng):
+    x = rng.normal(100, 20, 2000)
+    y = np.where(np.arange(2000) < 30, rng.normal(200, 40, 2000), rng.normal(2 * x, 0.2))
+    rows = fit(pd.DataFrame({"x": x, "y": y})).sample(20_000)
+    assert ((rows.y - 2 * rows.x).abs() > 2).mean() == pytest.approx(0.015, rel=0.5)
+
+
 @pytest.mark.parametrize("count, rows", [(4, 400), pytest.param(25, 2500, marks=pytest.mark.slow)])
 def test_points_stay_in_their_towns(rng, count, rows):
     towns = np.c_[rng.uniform(40, 55, count), rng.uniform(-5, 25, count)]

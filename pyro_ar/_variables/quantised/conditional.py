@@ -55,11 +55,7 @@ class Parameters(NamedTuple):
         return cls(point_weights, components, whole, taper)
 
     def pruned(self, least: Tensor) -> "Parameters":
-        """With the components that have under a share ``least`` of their weight faded out.
-
-        A likelihood hardly minds a stray component that is worth a row or two, so training leaves
-        some. Far from the others, their few draws would set the deviation.
-        """
+        """With the components that have under a share ``least`` of their weight faded out."""
         log_weights = self.components.log_weights
         total = log_weights.logsumexp([0, 1])
         shortfall = FADE * (least.log() + total - log_weights)

@@ -30,8 +30,6 @@ COMPARED_CELLS = 2**28  # in the search for copy sources
 NOVEL = -4.0  # nats, for any number beyond the range
 REACH = 1e6  # spreads beyond the data, which stand for an open end
 KNEE = 12.0  # deviations: a logistic has so little mass beyond that hardly a draw is stretched
-STRAY_ROWS = 30  # a component is stray if it is worth fewer of the training rows
-STRAY_WEIGHT = 0.003  # and has less than this share of the weight
 
 NORMAL = NormalDist()
 
@@ -143,13 +141,6 @@ def with_copy_sources(
             variable = dataclasses.replace(variable, unit=_deviation(cells[~np.isnan(cells)]))
         result[column] = dataclasses.replace(variable, partners=sources, components=components)
     return result
-
-
-def with_least_weight(variable: Variable, rows: int) -> Variable:
-    """The type for a model that was fitted to so many rows, whose stray components fade out."""
-    if not isinstance(variable, Quantised):
-        return variable
-    return dataclasses.replace(variable, least_weight=min(STRAY_ROWS / rows, STRAY_WEIGHT))
 
 
 def with_range(variable: Quantised, low: float, high: float) -> Quantised:
