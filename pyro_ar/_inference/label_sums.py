@@ -6,6 +6,7 @@ species, the direct estimate is 0.7 nats off on average. And from one or two sho
 predictions of different columns need not belong to any one distribution.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from .._variables import Schema
 PASSES = 32
 SEVERAL_LABELS = 128  # whose direct predictions may contradict each other
 SEVERAL_LABELS_CAREFUL = 2048  # in a single question
+
+MOST_EXCESS = 100  # times its direct prediction, that a label's summed probability may be
 
 
 class LabelGroup(NamedTuple):
@@ -67,7 +70,27 @@ def _group(chain: AnyOrderChain, rows: Tensor, cells: Cells, labels: list[int]) 
         return LabelGroup(rows, cells, labels, WeightedRows.copies(cells.known, 1))
     x, terms = completed(chain, cells.known, labels)
     log_probs = terms.sum(-1).log_softmax(0)
+    if cells.known.isnan().sum(-1).max() > 1:  # a lone hole's sum is exact
+        log_probs = _sharpened(chain, cells.known, labels, x, log_probs)
     return LabelGroup(rows, cells, labels, WeightedRows(x, log_probs, torch.zeros_like(log_probs)))
+
+
+def _sharpened(
+    chain: AnyOrderChain, known: Tensor, labels: list[int], x: Tensor, log_probs: Tensor
+) -> Tensor:
+    """Those (C, n) of completed rows (C, n, D), less what a direct prediction rules out.
+
+    A label that a number decides, as by a threshold, is sharp when predicted from that number. The
+    number's distributions given the label have soft edges, so Bayes' rule would blur it.
+    """
+    predict = chain.rounded().predictions(known)
+    rows = torch.arange(len(known), device=known.device)
+    for column in labels:
+        codes = x[:, :1, column]
+        marginal = (codes == codes.T).to(x.dtype) @ log_probs.exp()
+        excess = marginal.log() - predict(column, rows).log_prob(codes) - math.log(MOST_EXCESS)
+        log_probs = (log_probs - excess.nan_to_num().relu()).log_softmax(0)
+    return log_probs
 
 
 def _summed(schema: Schema, stated: np.ndarray, careful: bool) -> np.ndarray:
