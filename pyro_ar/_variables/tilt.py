@@ -42,10 +42,25 @@ def label_log_probs(variable: Variable, conditional: Conditional) -> Tensor:
     return conditional.log_prob(variable.values(like).reshape(-1, *[1] * like.dim())).movedim(0, -1)
 
 
+def residuals(variable: Variable, conditional: Conditional, x: Tensor) -> Tensor:
+    """The Pearson residual (n, K) of each part in cells (n,), which is the score of its error."""
+    if is_label(variable):
+        masses = label_log_probs(variable, conditional).exp()
+        found = (x[:, None] == variable.values(x)).to(x.dtype)
+    else:
+        levels = constant(LEVELS, x)
+        masses = levels.diff()
+        low, high = (own[:, None] for own in _levels_of(conditional, x))
+        found = ((levels - low) / (high - low)).clamp(0, 1).diff()
+    pearson = (found - masses) / masses.clamp(min=LEVELS[1]).sqrt()  # no cell counts without limit
+    parts = constant(np.arange(pearson.shape[-1]) % MAX_PARTS, x)
+    return x.new_zeros(len(x), parts_of(variable)).index_add(1, parts, pearson)
+
+
 class Tilt(NamedTuple):
     """The errors of some conditionals (...) of one variable."""
 
-    errors: Tensor  # (..., K), standard normal, and alike in rows that are alike
+    errors: Tensor  # (..., K), normal with a variance of 1, and alike in rows that are alike
     leverage: Tensor  # (..., 1), which is 1 / n for as many training rows as bear on each
 
     def log_masses(self, log_masses: Tensor) -> Tensor:
@@ -77,8 +92,7 @@ class Tilt(NamedTuple):
         if is_label(variable):
             fitted = label_log_probs(variable, conditional)
             return entry(self.log_masses(fitted) - fitted, x.long() - variable.first)
-        low = conditional.cdf(x.nextafter(x.new_tensor(-math.inf))).clamp(max=1 - NARROW)
-        high = conditional.cdf(x).maximum(low + NARROW)
+        low, high = _levels_of(conditional, x)
         levels = self.levels()
         return ((levels.to_tilted(high) - levels.to_tilted(low)) / (high - low)).log()
 
@@ -103,6 +117,12 @@ class Levels(NamedTuple):
 
 # One column's tilts (S, n) in S models, given the known cells of rows (S, n, D) or (1, n, D).
 Tilts: TypeAlias = Callable[[Tensor, int], Tilt]
+
+
+def _levels_of(conditional: Conditional, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The range of quantiles that each value covers."""
+    low = conditional.cdf(x.nextafter(x.new_tensor(-math.inf))).clamp(max=1 - NARROW)
+    return low, conditional.cdf(x).maximum(low + NARROW)
 
 
 def _interpolated(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:

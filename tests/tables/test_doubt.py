@@ -1,5 +1,6 @@
 """Doubt about the model in a table's draws, against the standard errors of least squares."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import pyro_ar as ar
+from pyro_ar._tables.asking.doubt import Doubt
 
 from .test_tables import pets, quick
 
@@ -173,3 +175,17 @@ def test_empty_rows_do_not_enter_the_score():
     assert table.score(padded, sample_weight=weights) == pytest.approx(expected)
     with pytest.raises(ValueError, match="no rows to score"):
         table.score(padded[:20])
+
+
+def test_the_models_of_a_network_are_centred_on_what_its_nodes_missed():
+    """The model has not seen that the treated have 0.3 more, but the regression on it has."""
+    df, table = trial()
+    means = []
+    for missed in (0, 0.3):
+        own = copy.copy(table)
+        x = table.encode(df.assign(pressure=df.pressure + missed * df.treated)).numpy()
+        own._doubt = Doubt.fit(x, None, table.module_)
+        means.append(
+            own.counterfactual(df[df.treated == 0][:60], {"treated": 1}, 8).pressure.mean()
+        )
+    assert means[1] - means[0] == pytest.approx(0.3, abs=0.1)

@@ -3,8 +3,12 @@
 The errors of a column's conditionals are taken to be linear in some regressors: a constant, the
 cells that the column may depend on, and their products. ``Tilt`` measures errors so that each
 training row holds one unit of information. The coefficients' posterior is then normal, with the
-precision X'X plus a prior, as in Bayesian imputation by regression (Rubin, 1987). Its mean is 0,
-since the model is already fitted. Only X'X is kept, whose size does not depend on the rows.
+precision X'X plus a prior, as in Bayesian imputation by regression (Rubin, 1987). Only sums over
+the rows are kept, whose size does not depend on their number.
+
+With a graph, the mean is one Newton step from the fitted model. A node that stopped early errs by
+more than chance in its rows explains, and an effect's interval would otherwise miss too often.
+Without a graph the mean is 0, since a column has another conditional for each set of shown cells.
 """
 
 import base64
@@ -22,8 +26,9 @@ from ..._chunks import chunk_size
 from ..._models.base import joint_of
 from ..._models.module import AutoregressiveModule
 from ..._networks.chain import NetworkChain
+from ..._networks.counterfactual import rows_at_once
 from ..._variables import Noise, Variable
-from ..._variables.tilt import Tilt, is_label, parts_of
+from ..._variables.tilt import Tilt, is_label, parts_of, residuals
 from ..._weights import as_counts
 
 CELLS = 2**18  # of the training rows that are looked at, which stand for all of them
@@ -93,6 +98,7 @@ class ErrorRegression(NamedTuple):
 
     regressors: Regressors
     whiten: Tensor  # (P, P), the inverse of the precision's Cholesky factor
+    mean: Tensor  # (K, P), of the whitened regressors' coefficients, or (0, P) where it is 0
 
     @classmethod
     def fit(cls, regressors: Regressors, x: Tensor, counts: Tensor) -> Self:
@@ -101,20 +107,35 @@ class ErrorRegression(NamedTuple):
         information = (design @ design.T).double()
         own = SHARED_PRECISION * information.diagonal() + regressors.prior_precision()
         factor = torch.linalg.cholesky(information + own.diag())
-        return cls(regressors, factor.inverse().tril().float())
+        return cls(regressors, factor.inverse().tril().float(), design.new_zeros(0, len(design)))
+
+    @torch.no_grad()
+    def centred(self, chain: NetworkChain, column: int, x: Tensor, counts: Tensor) -> Self:
+        """With the mean that a node's residuals give, in those rows that know its parents too."""
+        family = chain.nodes[column].family
+        rows = (~x[:, [column, *family.parents]].isnan().any(-1)).nonzero()[:, 0]
+        scores = self.mean.new_zeros(parts_of(family.variable), len(self.whiten))
+        for part in rows.split(rows_at_once(chain, 1)) if len(rows) else ():
+            own = x[part]
+            found = residuals(family.variable, chain.conditional(own, column), own[:, column])
+            scores += (found.T * counts[part]).float() @ self.regressors(own).T
+        return self._replace(mean=scores @ self.whiten.T)
 
     def dump(self) -> list[Any]:
-        triangle = self.whiten.numpy()[np.tril_indices(len(self.whiten))].astype("<f4")
+        triangle = self.whiten.numpy()[np.tril_indices(len(self.whiten))]
+        numbers = np.append(triangle, self.mean.numpy()).astype("<f4")
         inputs = [list(own) for own in self.regressors.inputs]
-        return [inputs, self.regressors.factors, base64.b64encode(triangle.tobytes()).decode()]
+        return [inputs, self.regressors.factors, base64.b64encode(numbers.tobytes()).decode()]
 
     @classmethod
-    def load(cls, inputs: Sequence[Any], factors: int, triangle: str) -> Self:
+    def load(cls, inputs: Sequence[Any], factors: int, numbers: str) -> Self:
         regressors = Regressors([Input(*own) for own in inputs], factors)
         size = len(regressors.prior_precision())
+        stored = np.frombuffer(base64.b64decode(numbers), "<f4").astype(np.float32)
+        triangle, mean = np.split(stored, [size * (size + 1) // 2])
         whiten = np.zeros((size, size), np.float32)
-        whiten[np.tril_indices(size)] = np.frombuffer(base64.b64decode(triangle), "<f4")
-        return cls(regressors, torch.from_numpy(whiten))
+        whiten[np.tril_indices(size)] = triangle
+        return cls(regressors, torch.from_numpy(whiten), torch.from_numpy(mean.reshape(-1, size)))
 
 
 @dataclass(frozen=True)
@@ -143,7 +164,10 @@ class Doubt:
             turns = itertools.zip_longest(*(by_column[k] for k in others[:most]))
             inputs = [own for turn in turns for own in turn if own is not None][:most]
             regressors = Regressors(inputs, most // INPUTS_PER_FACTOR)
-            regressions.append(ErrorRegression.fit(regressors, x[known], counts[known]))
+            regression = ErrorRegression.fit(regressors, x[known], counts[known])
+            if isinstance(chain, NetworkChain):
+                regression = regression.centred(chain, column, x, counts)
+            regressions.append(regression)
         return cls(regressions)
 
     def models(self, count: int, variables: Sequence[Variable], seed: int) -> "Models | None":
@@ -178,7 +202,7 @@ class Models:
 
     def tilts(self, x: Tensor, column: int) -> Tilt:
         """The ``Tilts`` of those draws."""
-        regressors, whiten = self.regressions[column]
+        regressors, whiten, _ = self.regressions[column]
         white = whiten @ regressors(x.flatten(0, 1))
         white = white.unflatten(1, x.shape[:2]).transpose(0, 1)  # (S, P, n)
         leverage = white.square().sum(1, keepdim=True)
@@ -187,12 +211,13 @@ class Models:
         return Tilt(errors.mT, leverage.mT)
 
     def _coefficients(self, column: int) -> Tensor:
-        """Those (M, K, P) of the whitened regressors, which are standard normal."""
+        """Those (M, K, P) of the whitened regressors, which have the variance 1."""
         if column not in self._drawn:
-            size = len(self.regressions[column].whiten)
-            shape = self.count, parts_of(self.variables[column]), size
+            mean = self.regressions[column].mean
+            shape = self.count, parts_of(self.variables[column]), mean.shape[-1]
             rng = np.random.default_rng([self.seed, column])
             self._drawn[column] = torch.from_numpy(rng.standard_normal(shape, np.float32))
+            self._drawn[column][:, : len(mean)] += mean
         return self._drawn[column]
 
 
