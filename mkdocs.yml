@@ -45,6 +45,7 @@ nav:
       - benchmarks/orderless.md
       - benchmarks/speed.md
       - benchmarks/tables.md
+      - benchmarks/intervals.md
       - benchmarks/times.md
       - benchmarks/missing.md
       - benchmarks/questions.md
