@@ -71,6 +71,7 @@ class Objective:
 
     members = 1  # networks that learn side by side, each with its own held-out rows
     favours_rare_groups = False  # whether their rows are drawn more often, and count for less
+    has_holes = False  # whether the training rows do, once ``fit`` has read them
     skips_holes = False  # whether its losses leave holes out, rather than integrate them out
 
     def __init__(self, module: nn.Module, *, lr: float = 0.01, l1: float = 1.0) -> None:

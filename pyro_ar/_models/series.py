@@ -46,8 +46,6 @@ class Windows(NamedTuple):
 class SeriesObjective(Objective, ABC):
     """That of a module of sequences. The context of each of its batches is their ``Windows``."""
 
-    has_holes = False  # whether the training steps do
-
     @abstractmethod
     def initialize(self, series: Series, training: Tensor) -> None:
         """Start the module: its units from all the steps, and its weights from some (n,)."""

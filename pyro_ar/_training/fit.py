@@ -81,7 +81,7 @@ def fit(
             to about 2,048 an epoch, and the default makes 300 steps for 1,000 rows, up to 2,500.
         batch_size: The default is a loader's own, or about sqrt(N), from 32 to 1,024. For an
             orderless NADE it is 128, or 256 from 10,000 rows; with ``shared=False`` it is about
-            5 sqrt(N), from 160 to 512.
+            5 sqrt(N), from 160, or 256 with holes, to 512.
         lr: Adam's peak learning rate. The default is 0.01, but for a NADE or an RNADE at most
             0.1 / sqrt(D), tripled up to 0.015 for sigmoid units. It is at most 0.003 for a shared
             orderless NADE and with an encoder. With ``shared=False`` it falls as the rows grow.
@@ -163,6 +163,8 @@ def train(
     if parts[0].favours_rare_groups:
         rows.rates = draw_rates(rows, sample.x)
     options["progress"] = options.get("progress") and group.rank == 0
+    for part in parts:
+        part.has_holes |= rows.has_holes
     plans = [candidates(options, p.defaults(rows.count), rows.count, bool(valid)) for p in parts]
 
     results: list[FitResult] = []

@@ -100,8 +100,9 @@ class SeparateObjective(OrderlessObjective, ColumnwiseObjective):
         """
         growth = math.sqrt(max(rows / 1000, 1))
         steps = min(FEWEST_STEPS * growth, MOST_STEPS) * min(64 / len(self.reader().schema), 1)
+        least = 256 if self.has_holes else 0  # since a row then teaches fewer networks
         return Defaults(
-            batch_size=min(round(160 * growth), 512),
+            batch_size=min(max(round(160 * growth), least), 512),
             lr=self.lr * math.sqrt(min(FEWEST_STEPS / steps, 1)),
             l1=(0.0,),
             max_epochs=MAX_EPOCHS,
