@@ -176,7 +176,8 @@ def train(
             task = _made_robust(Task(part, rows, valid, group, noise), reader, sample)
             needs_completions = part.skips_holes and rows.has_holes and not skip_holes
             results.append((_in_two_stages if needs_completions else _best_run)(task, plan))
-            _calibrate(task)
+            if not needs_completions:  # or the known cells are no fair sample to check against
+                _calibrate(task)
     if parts[0].module is module:
         return results[0]
     train_nll = Validator(objective).evaluate(rows, group).losses.tolist()
