@@ -42,6 +42,7 @@ nav:
   - Benchmarks:
       - Overview: benchmarks/index.md
       - benchmarks/likelihood.md
+      - benchmarks/patches.md
       - benchmarks/orderless.md
       - benchmarks/speed.md
       - benchmarks/tables.md

@@ -8,12 +8,12 @@ bootstrap (Rubin, 1981) would reweight it. The support stays, and so does the me
 
 import math
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.special import ndtr
 from torch import Tensor
 
 from .._tensors import constant, entry, pick
@@ -21,7 +21,7 @@ from .conditional import Conditional
 from .variable import Variable
 
 RANGES = 10  # of quantiles, which are finer in the tails, where a skewed column has its mean
-LEVELS = np.pad(ndtr(np.linspace(-2.4, 2.4, RANGES - 1)), 1, constant_values=(0, 1))
+LEVELS = np.array([0, *map(NormalDist().cdf, np.linspace(-2.4, 2.4, RANGES - 1)), 1])
 MAX_PARTS = 64  # that have errors of their own; further labels take the same ones in turn
 NARROW = 1e-9  # the range of quantiles that stands for a value without a point mass
 

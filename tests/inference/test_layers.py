@@ -12,6 +12,7 @@ LAYERS = [
     "answers",
     "posterior",
     "nan_masked",
+    "label_sums",
     "any_order",
 ]
 

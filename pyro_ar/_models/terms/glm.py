@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 LEVEL = 0.01  # the chance that plain noise passes a search, by Bonferroni's bound
 MAX_NEWTON = 10
@@ -24,7 +24,9 @@ class Link(NamedTuple):
 
 IDENTITY = Link(lambda eta: eta, np.ones_like, dispersed=True, ridge=3.0)
 LOG = Link(np.exp, lambda mean: mean, dispersed=True, ridge=3.0)
-LOGIT = Link(special.expit, lambda mean: mean * (1 - mean), dispersed=False, ridge=0.3)
+LOGIT = Link(
+    lambda eta: scipy.special.expit(eta), lambda mean: mean * (1 - mean), dispersed=False, ridge=0.3
+)
 
 
 class Regression(NamedTuple):
@@ -96,7 +98,7 @@ class Regression(NamedTuple):
         product = left[:, first] * right[:, second]
         product -= least_squares(nuisance, product, information)
         statistic = chi_square(product[:, None], np.ones_like(product)[:, None]).item()
-        threshold = design_effect * special.chdtri(1, LEVEL / candidates.sum())
+        threshold = design_effect * scipy.special.chdtri(1, LEVEL / candidates.sum())
         return (first, second) if statistic > threshold else None
 
 

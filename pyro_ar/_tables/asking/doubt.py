@@ -25,6 +25,7 @@ from torch import Tensor
 from ..._chunks import chunk_size
 from ..._models.base import joint_of
 from ..._models.module import AutoregressiveModule
+from ..._models.terms.table import NUMBER, factors_in
 from ..._networks.chain import NetworkChain
 from ..._networks.counterfactual import rows_at_once
 from ..._variables import Noise, Variable
@@ -43,7 +44,6 @@ INPUTS_ERROR = 0.5  # the prior variance of the error that all the inputs make t
 PRODUCTS_ERROR = 0.25  # and all the products
 SHARED_PRECISION = 0.01  # of a coefficient's, that it keeps where other regressors copy its own
 MAX_MODELS = 256  # of one call; further draws take the same ones in turn
-NUMBER = -1  # in place of an input's code
 
 
 class Input(NamedTuple):
@@ -64,9 +64,8 @@ class Regressors:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Their values (P, n) in rows (n, D). A hole counts as its input's mean."""
-        columns, codes, means, deviations = self._inputs
-        cells = x.T.index_select(0, columns[:, 0].long())
-        cells = cells.where((codes == NUMBER) | cells.isnan(), cells == codes)
+        cells = factors_in(x, self._inputs[:2].astype(np.int64)).T
+        means, deviations = torch.from_numpy(self._inputs[2:, :, None])
         z = ((cells - means) / deviations).float().nan_to_num().clamp(-REACH, REACH)
         first, second = self._pairs
         return torch.cat([z.new_ones(1, len(x)), z, z[first] * z[second]])
@@ -78,8 +77,9 @@ class Regressors:
         return torch.from_numpy(np.array(rows))
 
     @functools.cached_property
-    def _inputs(self) -> Tensor:
-        return torch.from_numpy(np.array(self.inputs, float).reshape(-1, 4).T[..., None])
+    def _inputs(self) -> np.ndarray:
+        """Their fields (4, P)."""
+        return np.array(self.inputs, float).reshape(-1, 4).T
 
     @functools.cached_property
     def _pairs(self) -> Tensor:

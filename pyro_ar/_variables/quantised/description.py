@@ -69,9 +69,9 @@ class Description:
     @property
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest value, infinite where the range is open."""
-        return -math.inf if self.endless[0] else self.low, math.inf if self.endless[
-            1
-        ] else self.high
+        low = -math.inf if self.endless[0] else self.low
+        high = math.inf if self.endless[1] else self.high
+        return low, high
 
     @property
     def usual_range(self) -> tuple[float, float]:

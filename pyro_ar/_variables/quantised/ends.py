@@ -8,7 +8,7 @@ import functools
 import math
 
 import numpy as np
-from scipy.special import bdtrc
+import scipy
 
 from .inference import FEW, with_bounds
 from .variable import Quantised
@@ -53,4 +53,4 @@ def of_one_sign(variable: Quantised) -> tuple[float, float]:
 def _begins_with_a_heap(counts: np.ndarray) -> bool:
     """Whether the first of some counts (V,) stands out from the next, by a binomial test."""
     near = counts[: 1 + NEIGHBOURS]
-    return bool(bdtrc(near[0] - 1, int(near.sum()), 1 / len(near)) < FALSE_ALARM)
+    return bool(scipy.special.bdtrc(near[0] - 1, int(near.sum()), 1 / len(near)) < FALSE_ALARM)

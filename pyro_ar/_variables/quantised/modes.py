@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.signal import find_peaks
+import scipy
 
 MAX_VALUES = 4096  # that are examined
 WINDOW = 8  # the spacings between values, whose sum estimates a density
@@ -66,7 +66,7 @@ def _valleys(values: np.ndarray) -> np.ndarray:
     spans = values[WINDOW:] - values[:-WINDOW]
     slope = 1e-9 * np.arange(len(spans))  # or each of several equal peaks would be the highest
     heights = np.pad(slope - np.log(spans), 1, constant_values=-np.inf)
-    peaks = find_peaks(heights, prominence=math.log(DEPTH))[0] - 1 + WINDOW // 2
+    peaks = scipy.signal.find_peaks(heights, prominence=math.log(DEPTH))[0] - 1 + WINDOW // 2
     gaps = np.diff(values)
     widest = np.array([a + gaps[a:b].argmax() for a, b in itertools.pairwise(peaks)], int)
     return values[widest] + gaps[widest] / 2
