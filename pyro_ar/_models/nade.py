@@ -196,7 +196,7 @@ class NADEModule(NADEWeights):
         if context is None:
             context = x.new_zeros(len(x), self.context_features)
         sources = torch.cat([context, inputs], -1)
-        lines = self._fit_lines(sources)
+        lines = self._fit_lines(sources) if len(schema.real) else None
         self.line_intercept, self.line_slopes, self.line_spread = lines or (None, None, None)
         if lines is not None:
             z = lines.residuals(z, sources)

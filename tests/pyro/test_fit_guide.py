@@ -181,6 +181,19 @@ def test_a_regression_with_vague_priors_that_does_not_broadcast(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_whose_latents_are_all_labels(brief):
+    prior = torch.tensor([0.48, 0.04, 0.48])
+
+    def model():
+        label = pyro.sample("label", dist.Categorical(prior))
+        pyro.sample("switch", dist.Bernoulli(0.5))
+        pyro.sample("seen", dist.Bernoulli(LEVELS[label]), obs=torch.tensor(1.0))
+
+    shares = fit_guide(model, guide := ar.AutoNADE(model)).sample(4000)["label"].bincount() / 4000
+    assert_close(shares, prior * LEVELS / (prior @ LEVELS), atol=0.04, rtol=0)
+    assert guide.median()["label"] == 2
+
+
 def test_unequal_modes_a_label_and_a_count():
     def model():
         sign = pyro.sample("sign", dist.Bernoulli(0.3))
