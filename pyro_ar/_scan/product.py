@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._tensors import constant, take
@@ -45,7 +44,8 @@ def _gradients_in_torch(
 
 def _gathered(x: Tensor, sources: np.ndarray) -> Tensor:
     """Each map's inputs (..., M, B, K, N)."""
-    gathered = take(F.pad(x, (0, 0, 0, 1)), sources.clip(max=int(x.shape[-2])).ravel(), -2)
+    padded = torch.cat([x, x.new_zeros(*x.shape[:-2], 1, x.shape[-1])], -2)
+    gathered = take(padded, sources.clip(max=int(x.shape[-2])).ravel(), -2)
     return gathered.unflatten(-2, sources.shape)
 
 

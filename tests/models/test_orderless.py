@@ -315,8 +315,8 @@ def test_every_weight_may_have_a_batch_dimension():
     x = module().sample((3, 1))
     evidence = hide(x, 0.5)
     for name, tensor in module.named_parameters():
-        batched = functional_call(module, {name: torch.stack([tensor, 2 * tensor])})
-        each = module(), functional_call(module, {name: 2 * tensor})
+        batched = functional_call(module, {name: torch.stack([tensor, 2 * tensor])}, ())
+        each = module(), functional_call(module, {name: 2 * tensor}, ())
         assert batched.sample().shape == (2, 4)
         expected = torch.cat([own.given(evidence).log_prob(x) for own in each], -1)
         assert_close(batched.given(evidence).log_prob(x), expected)

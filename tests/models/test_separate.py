@@ -83,7 +83,7 @@ def test_each_conditional_is_the_mean_of_the_members_and_samples_follow_it(kind)
     terms = []
     for member in range(kind["members"]):
         own = {n: p[member].expand_as(p) for n, p in module.named_parameters()}
-        terms.append(functional_call(module, own).log_prob_by_variable(rows).exp())
+        terms.append(functional_call(module, own, ()).log_prob_by_variable(rows).exp())
     probs = module().log_prob(rows).exp()
     assert_close(probs, torch.stack(terms).mean(0).prod(-1))
     assert_close(probs.sum().item(), 1.0)

@@ -73,7 +73,7 @@ def test_what_counts_as_a_key():
     rare = spent.assign(customer=spent.customer * (rng.random(3000) < 0.06))
     assert keys_of(rare) == [] and keys_of(pd.concat([spent, rare])) == ["customer"]
     age, month = rng.integers(18, 80, 3000), rng.integers(1, 13, 3000)
-    curves = {"band": (age // 10).astype(str) + np.array("s"), "pay": 1e6 - (age - 50.0) ** 2}
+    curves = {"band": np.char.add((age // 10).astype(str), "s"), "pay": 1e6 - (age - 50.0) ** 2}
     assert (
         keys_of(pd.DataFrame({"age": age, "month": month, "heat": np.cos(month / 2)} | curves))
         == []

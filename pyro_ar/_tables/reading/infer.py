@@ -96,7 +96,7 @@ def _are_days_as_digits(series: pd.Series) -> bool:
     def is_day(value: Any) -> bool:
         return isinstance(value, int) and clocks.spells_date(value, clocks.DIGITS_ONLY[8])
 
-    if not is_day(values.plain(series.iloc[series.notna().argmax()])):  # as in most columns
+    if not is_day(values.plain(series.dropna().iloc[0])):  # as in most columns
         return False
     found = values.distinct(series)[1]
     return len(found) >= FEWEST_DAYS and all(map(is_day, found))

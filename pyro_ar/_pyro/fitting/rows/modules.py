@@ -77,7 +77,15 @@ def calls_to_modules() -> Iterator[dict[nn.Module, list[Call]]]:
         else:
             calls.append(Call(context, torch.empty(0)))
 
-    with nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+    hooked: set[nn.Module] = set()
+
+    def hook(module: nn.Module, args: Any) -> None:
+        """In torch 2.4 only a module's own hook is given the keyword arguments."""
+        if threading.get_ident() == thread and module not in hooked:
+            hooked.add(module)
+            hooks.enter_context(module.register_forward_hook(note, with_kwargs=True, prepend=True))
+
+    with contextlib.ExitStack() as hooks, nn.modules.module.register_module_forward_pre_hook(hook):
         yield called
 
 
